@@ -1,0 +1,205 @@
+"""What flows between stages: records, tokenized documents, or rows, hundreds at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Record = dict[str, Any]
+Indices = NDArray[np.int64]
+Ids = NDArray[np.int32]
+
+IGNORED_LABEL = -100
+
+# Every record and document carries one of these tags.
+TAG = np.dtype(
+    [
+        ("due", "f8"),  # when to deliver it, as a fraction of one pass over its stream
+        ("span", "f8"),  # the fraction of that pass which it stands for
+        ("size", "i8"),  # bytes in its file, which cap the shuffle window
+        ("group", "u8"),  # with `index`, an identity that is the same in every lane and pass
+        ("index", "i8"),
+        ("copy", "i8"),  # tells apart the copies that `multiply` makes
+        ("source", "i4"),  # the last four say where it was read
+        ("file", "i4"),
+        ("unit", "i8"),
+        ("place", "i8"),
+    ]
+)
+Tags = NDArray[np.void]
+_OPAQUE_TAG = np.dtype((np.void, TAG.itemsize))  # NumPy copies these many times faster than field by field
+
+
+def pick_tags(tags: Tags, indices: Indices) -> Tags:
+    return tags.view(_OPAQUE_TAG)[indices].view(TAG)
+
+
+def join_tags(parts: Sequence[Tags]) -> Tags:
+    return np.concatenate([part.view(_OPAQUE_TAG) for part in parts]).view(TAG)
+
+
+def offsets_of(lengths: ArrayLike) -> Indices:
+    """Where each of these lengths starts when they are laid end to end, and where the last one ends."""
+    sizes = np.asarray(lengths, dtype=np.int64)
+    offsets = np.zeros(len(sizes) + 1, dtype=np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def gather(flat: NDArray[Any], starts: Indices, stops: Indices) -> NDArray[Any]:
+    """The slices `flat[start:stop]`, end to end."""
+    return np.concatenate([flat[:0], *(flat[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True))])
+
+
+class Chunk(Protocol):
+    """A run of items. Chunks are never changed in place, so slices may share memory."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def slice(self, start: int, stop: int) -> Self: ...
+
+    def pick(self, indices: Indices) -> Self: ...
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self: ...
+
+
+C = TypeVar("C", bound=Chunk)
+
+
+def join(parts: Sequence[C]) -> C:
+    return parts[0] if len(parts) == 1 else type(parts[0]).join(parts)
+
+
+@dataclass(frozen=True)
+class Tagged:
+    tags: Tags
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.tags["size"].sum())
+
+    def retag(self, **values: ArrayLike) -> Self:
+        tags = join_tags([self.tags])
+        for name, value in values.items():
+            tags[name] = value
+        return replace(self, tags=tags)
+
+
+@dataclass(frozen=True)
+class Records(Tagged):
+    records: list[Record]
+
+    def slice(self, start: int, stop: int) -> "Records":
+        return Records(self.tags[start:stop], self.records[start:stop])
+
+    def pick(self, indices: Indices) -> "Records":
+        return Records(pick_tags(self.tags, indices), [self.records[i] for i in indices.tolist()])
+
+    @classmethod
+    def join(cls, parts: Sequence["Records"]) -> "Records":
+        return Records(join_tags([p.tags for p in parts]), list(chain.from_iterable(p.records for p in parts)))
+
+
+@dataclass(frozen=True)
+class Documents(Tagged):
+    """Tokenized documents, end to end: document `i` is `offsets[i]:offsets[i + 1]` of each array in `tokens`."""
+
+    offsets: Indices
+    tokens: dict[str, Ids]  # always `input_ids`; `labels` only where they differ from it
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)  # one entry a document
+
+    @property
+    def lengths(self) -> Indices:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def slice(self, start: int, stop: int) -> "Documents":
+        offsets = self.offsets[start : stop + 1]
+        return Documents(
+            self.tags[start:stop],
+            offsets - offsets[0],
+            {name: array[offsets[0] : offsets[-1]] for name, array in self.tokens.items()},
+            {name: array[start:stop] for name, array in self.values.items()},
+        )
+
+    def pick(self, indices: Indices) -> "Documents":
+        return self.excerpts(indices, self.offsets[indices], self.offsets[indices + 1])
+
+    def excerpts(self, indices: Indices, starts: Indices, stops: Indices) -> "Documents":
+        """The token ranges `starts:stops` as documents, each standing for the one at the same place of `indices`."""
+        return Documents(
+            pick_tags(self.tags, indices),
+            offsets_of(stops - starts),
+            {name: gather(array, starts, stops) for name, array in self.tokens.items()},
+            {name: array[indices] for name, array in self.values.items()},
+        )
+
+    def split(self, cuts: Indices) -> "Documents":
+        """The same tokens with further boundaries. The value `continues` marks pieces that begin mid-document."""
+        offsets = np.union1d(self.offsets, cuts)
+        owners = np.searchsorted(self.offsets, offsets[:-1], side="right") - 1
+        values = {name: array[owners] for name, array in self.values.items()}
+        values["continues"] = (offsets[:-1] != self.offsets[owners]) | self.continues[owners]
+        return Documents(pick_tags(self.tags, owners), offsets, self.tokens, values)
+
+    @property
+    def continues(self) -> NDArray[np.bool_]:
+        return self.values["continues"] if "continues" in self.values else np.zeros(len(self), dtype=bool)
+
+    @classmethod
+    def join(cls, parts: Sequence["Documents"]) -> "Documents":
+        # Text beside conversations has no `labels` of its own: there they are its ids.
+        tokens = {
+            name: np.concatenate([p.tokens.get(name, p.tokens["input_ids"]) for p in parts])
+            for name in dict.fromkeys(name for p in parts for name in p.tokens)
+        }
+        values = {
+            name: np.concatenate([p.values.get(name, np.zeros(len(p), dtype=bool)) for p in parts])
+            for name in dict.fromkeys(name for p in parts for name in p.values)
+        }
+        offsets = offsets_of(np.concatenate([p.lengths for p in parts]))
+        return Documents(join_tags([p.tags for p in parts]), offsets, tokens, values)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows before padding: row `i` holds the pieces of documents `bounds[i]:bounds[i + 1]`."""
+
+    pieces: Documents
+    bounds: Indices
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.pieces.tokens["input_ids"].nbytes
+
+    @property
+    def lengths(self) -> Indices:
+        return np.diff(self.pieces.offsets[self.bounds])
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        bounds = self.bounds[start : stop + 1]
+        return Rows(self.pieces.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
+
+    def pick(self, indices: Indices) -> "Rows":
+        starts, stops = self.bounds[indices], self.bounds[indices + 1]
+        return Rows(self.pieces.pick(gather(np.arange(len(self.pieces)), starts, stops)), offsets_of(stops - starts))
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        counts = np.concatenate([np.diff(p.bounds) for p in parts])
+        return Rows(Documents.join([p.pieces for p in parts]), offsets_of(counts))
+
+
+Items = Records | Documents

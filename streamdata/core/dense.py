@@ -1,0 +1,60 @@
+"""Rows as rectangles of int32: the form in which they take insertions and travel to the training process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, Rows
+
+
+@dataclass(frozen=True)
+class Dense:
+    fields: dict[str, Ids]  # `input_ids`; `labels` where they differ from it; `position_ids` under isolate
+    lengths: Indices  # of each row, without its padding
+
+    @classmethod
+    def of(cls, rows: Rows, length: int, padding_id: int, *, isolate: bool) -> "Dense":
+        flat, lengths, pieces = dict(rows.pieces.tokens), rows.lengths, rows.pieces
+        if isolate:
+            starts = np.repeat(pieces.offsets[:-1].astype(np.int32), pieces.lengths)
+            flat["position_ids"] = np.arange(len(starts), dtype=np.int32) - starts
+        if (lengths == length).all():
+            return cls({name: array.reshape(-1, length) for name, array in flat.items()}, lengths)
+        flat.setdefault("labels", flat["input_ids"])
+        dense = cls.blank(lengths, length, padding_id, isolate=isolate)
+        filled = np.arange(length) < lengths[:, None]
+        for name, array in flat.items():
+            dense.fields[name][filled] = array
+        return dense
+
+    @classmethod
+    def blank(cls, lengths: Indices, length: int, padding_id: int, *, isolate: bool) -> "Dense":
+        shape = (len(lengths), length)
+        fields = {"input_ids": np.full(shape, padding_id, np.int32), "labels": np.full(shape, IGNORED_LABEL, np.int32)}
+        if isolate:  # padding is a document of its own
+            fields["position_ids"] = (np.arange(length) - lengths[:, None]).astype(np.int32)
+        return cls(fields, lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return self.fields["input_ids"].nbytes
+
+    @property
+    def labels(self) -> Ids:
+        return self.fields.get("labels", self.fields["input_ids"])
+
+    def slice(self, start: int, stop: int) -> "Dense":
+        return Dense({name: array[start:stop] for name, array in self.fields.items()}, self.lengths[start:stop])
+
+    def pick(self, indices: Indices) -> "Dense":
+        return Dense({name: array[indices] for name, array in self.fields.items()}, self.lengths[indices])
+
+    @classmethod
+    def join(cls, parts: Sequence["Dense"]) -> "Dense":
+        names = dict.fromkeys(name for part in parts for name in part.fields)
+        fields = {name: np.concatenate([p.fields.get(name, p.fields["input_ids"]) for p in parts]) for name in names}
+        return Dense(fields, np.concatenate([part.lengths for part in parts]))

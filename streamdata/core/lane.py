@@ -1,0 +1,57 @@
+"""What a running stage knows of its surroundings."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from streamdata.core.keyed import POINTS, golden_points, make_key
+from streamdata.core.log import Notices
+
+
+class Origin(Protocol):
+    """A source, as later stages need it to report on a record."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def max_skipped(self) -> int | None:
+        """How many bad records a lane may skip; None if the first one stops the run."""
+
+    def locate(self, tag: np.void) -> str:
+        """The file and line of the record with this tag."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lane:
+    """One of `count` independent copies of a pipeline, on its `lap`-th pass. A stage may vary it for its input."""
+
+    seed: int
+    origins: Sequence[Origin]
+    index: int = 0
+    count: int = 1
+    lap: int = 0
+    names: tuple[str, ...] = ()  # of the interleave inputs that lead here
+    open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
+    columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
+    counted: bool = True  # False where another lane reads, and counts, the very same records
+    notices: Notices = field(default_factory=Notices)
+    skipped: dict[int, set[tuple[int, int]]] = field(default_factory=dict)  # bad records, by source
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def share(self) -> int:
+        """Which part of each source this pass reads. It rotates, so that no filter can starve a lane for good."""
+        return (self.index + self.lap) % self.count
+
+    @property
+    def phase(self) -> float:
+        """Where within its own span an item falls due. Lanes differ, so a small source does not come in bursts."""
+        return int(golden_points(self.index)[0]) / POINTS
+
+    def key(self, *purpose: object) -> int:
+        """A random key for this lane and pass."""
+        return make_key(self.seed, self.names, *purpose, self.index, self.lap)

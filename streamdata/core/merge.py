@@ -1,0 +1,57 @@
+"""Merging by due time, for the open units of a source and the inputs of an interleave alike."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamdata.core.chunks import Indices, Items, join
+from streamdata.core.cursor import CHUNK_BYTES, Cursor, Scope
+from streamdata.core.stage import Anchor, Output, Stage, State
+
+LAST_DUE = 1 - 2.0**-20  # a pass ends before 1, where the next one begins
+
+
+def merge_order(dues: Sequence[NDArray[np.float64]]) -> tuple[Indices, Indices]:
+    """The order in which items go if the earliest due among the inputs' next items always goes first.
+
+    `dues` are those of the items in hand. The order stops where one input runs out, since its next item is unknown.
+    Returns each item's input, and its place within that input.
+    """
+    lengths = np.array([len(due) for due in dues])
+    ends = np.cumsum(lengths)
+    order = np.argsort(np.concatenate([np.maximum.accumulate(due) for due in dues]), kind="stable")
+    inputs = np.repeat(np.arange(len(dues)), lengths)[order]
+    known = int(np.argmax(order == ends[inputs] - 1)) + 1
+    return inputs[:known], (order - (ends - lengths)[inputs])[:known]
+
+
+def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
+    """Advance the cursors, one item for each entry of `inputs`."""
+    counts = np.bincount(inputs, minlength=len(cursors)).tolist()
+    parts = [cursor.advance(count) for cursor, count in zip(cursors, counts, strict=True) if count]
+    joined: Items = join(parts)
+    return joined if len(parts) == 1 else joined.pick(np.argsort(np.argsort(inputs, kind="stable")))
+
+
+def look_ahead(cursor: Cursor, among: int) -> Items | None:
+    chunk: Items | None = cursor.peek(nbytes=max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
+    return chunk
+
+
+def merge(scope: Scope, stages: Sequence[Stage], names: Sequence[tuple[str, ...]], state: State) -> Output:
+    """Every item of every stage once, in the order of their `due`."""
+    with ExitStack() as stack:
+        cursors = [
+            stack.enter_context(scope.open(stage, saved, names=path))
+            for stage, path, saved in zip(stages, names, state or [None] * len(stages), strict=True)
+        ]
+        live = cursors
+        while True:
+            yield Anchor([cursor.state() for cursor in cursors])
+            ahead = [(cursor, chunk) for cursor in live if (chunk := look_ahead(cursor, len(live))) is not None]
+            if not ahead:
+                return
+            live = [cursor for cursor, _ in ahead]
+            yield take_in_order(live, merge_order([chunk.tags["due"] for _, chunk in ahead])[0])
