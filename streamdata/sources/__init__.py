@@ -1,0 +1,1 @@
+"""Finding files, reading them through a bad network, and sharing them out among lanes."""

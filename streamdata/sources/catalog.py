@@ -1,0 +1,86 @@
+"""A source's files as listed at the start of a run, and opening them."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from streamdata.core.chunks import Indices
+from streamdata.core.errors import ConfigError
+from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
+from streamdata.sources.formats.base import Layout, Reading
+from streamdata.sources.formats.detect import open_layout
+from streamdata.sources.listing import names_below_root
+from streamdata.sources.stores.base import Entry, PerProcess, Store
+
+_OPEN_LAYOUTS = 64
+
+_Opened = OrderedDict[int, tuple[threading.Lock, list[Layout]]]
+
+
+class Catalog(ABC):
+    """The parts of a source: files, or the shards of a `datasets` object."""
+
+    sizes: Indices
+    remote = False  # whether reads are slow enough to be worth starting ahead
+    sized = True
+
+    @abstractmethod
+    def open(self, part: int) -> Layout: ...
+
+    @abstractmethod
+    def show(self, part: int) -> str: ...
+
+    @abstractmethod
+    def name(self, part: int) -> str:
+        """The same in every mirror."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """What a saved state must match."""
+
+
+def _nothing_opened() -> tuple[threading.Lock, _Opened]:
+    return threading.Lock(), OrderedDict()
+
+
+class FileCatalog(Catalog):
+    def __init__(self, files: Sequence[tuple[Store, Entry]], reading: Reading) -> None:
+        self._files, self._reading = files, reading
+        self._names = names_below_root([store.show(entry.path) for store, entry in files])
+        self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)
+        tiny = len(files) <= _OPEN_LAYOUTS and self.sizes.sum() <= SMALL_FILE_BYTES
+        self.remote = any(store.remote for store, _ in files) and not tiny
+        self._opened = PerProcess(_nothing_opened)
+        path, times = Counter(entry.path for _, entry in files).most_common(1)[0]
+        if times > 1:
+            shown = next(store.show(path) for store, entry in files if entry.path == path)
+            raise ConfigError(f"{shown} is listed {times} times. List it once; to repeat data, use multiply.")
+
+    def open(self, part: int) -> Layout:
+        """Lanes and threads that meet at one file share its head and footer."""
+        guard, opened = self._opened.get()
+        with guard:
+            lock, slot = opened.setdefault(part, (threading.Lock(), []))
+            opened.move_to_end(part)
+            if len(opened) > _OPEN_LAYOUTS:
+                opened.popitem(last=False)
+        with lock:
+            if not slot:
+                slot.append(open_layout(OpenFile(*self._files[part]), self._reading))
+            return slot[0]
+
+    def show(self, part: int) -> str:
+        store, entry = self._files[part]
+        return store.show(entry.path)
+
+    def name(self, part: int) -> str:
+        return self._names[part]
+
+    def identity(self) -> str:
+        listing = "\n".join(f"{name}\t{size}" for name, size in zip(self._names, self.sizes.tolist(), strict=True))
+        digest = xxhash.xxh64_hexdigest(listing.encode(errors="surrogatepass"))
+        return f"{len(self.sizes)} file(s), {int(self.sizes.sum())} bytes, names and sizes {digest}"

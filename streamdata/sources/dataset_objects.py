@@ -1,0 +1,120 @@
+"""A `datasets` object as a source."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from streamdata.core.chunks import Record
+from streamdata.sources.catalog import Catalog
+from streamdata.sources.formats.base import Batch, Layout, counted_batch
+
+_UNIT_ROWS = 1000
+_BATCH_ROWS = 250
+_ASSUMED_ROW_BYTES = 4096
+_ASSUMED_SHARD_ROWS = 1 << 40
+
+# Steps that act on each record alone, so that reading shard by shard gives the same records in the same order.
+_SHARD_SAFE = {
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "FormattedExamplesIterable",
+    "SelectColumnsIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+}
+
+
+def rows_of(columns: dict[str, list[Any]]) -> list[Record]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def iterate(dataset: Any) -> Iterator[list[Record]]:
+    # `iter` does not shard itself inside a DataLoader worker, as `for` would. Left half-read, it can hang at exit.
+    with closing(dataset.iter(_BATCH_ROWS)) as batches:
+        yield from map(rows_of, batches)
+
+
+def _digest(records: list[Record]) -> str:
+    plain = [{k: v for k, v in record.items() if isinstance(v, str | int | float | bytes)} for record in records]
+    return xxhash.xxh64_hexdigest(ascii(plain).encode())
+
+
+class TableCatalog(Catalog, Layout):
+    """A `Dataset`: one part, cut into ranges of rows."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset.with_format(None)
+        rows = len(dataset)
+        self.sizes = np.array([rows])
+        self.weights = [min(_UNIT_ROWS, rows - start) for start in range(0, rows, _UNIT_ROWS)]
+
+    def open(self, part: int) -> Layout:
+        return self
+
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+        first, rows = unit * _UNIT_ROWS, self.weights[unit]
+        for start in range(0, rows, _BATCH_ROWS):
+            records = rows_of(self._dataset[first + start : first + min(rows, start + _BATCH_ROWS)])
+            yield counted_batch(records, start, rows, _ASSUMED_ROW_BYTES, first)
+
+    def show(self, part: int) -> str:
+        return "the Dataset"
+
+    name = show
+
+    def identity(self) -> str:
+        rows = len(self._dataset)
+        sample = rows_of(self._dataset[list(range(0, rows, max(1, rows // 64)))])
+        return f"a Dataset of {rows} rows, sample {_digest(sample)}"
+
+
+class _Shard(Layout):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.weights = dataset, [1]
+
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+        start = 0
+        for records in iterate(self._dataset):
+            yield counted_batch(records, start, _ASSUMED_SHARD_ROWS, _ASSUMED_ROW_BYTES)
+            start += len(records)
+
+
+class IterableCatalog(Catalog):
+    """An `IterableDataset`: a part for each shard, of unknown length."""
+
+    sized = False
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset.with_format(None)
+        self.sizes = np.ones(dataset.num_shards if _splits_cleanly(dataset) else 1, dtype=np.int64)
+
+    def open(self, part: int) -> Layout:
+        # A new object each time: `datasets` keeps an iterator's place on the data set itself.
+        shards = len(self.sizes)
+        return _Shard(self._dataset.shard(shards, part) if shards > 1 else self._dataset.with_format(None))
+
+    def show(self, part: int) -> str:
+        return f"shard {part} of the IterableDataset"
+
+    name = show
+
+    def identity(self) -> str:
+        first = [record for records in islice(iterate(self._dataset.with_format(None)), 1) for record in records]
+        return f"an IterableDataset of {len(self.sizes)} shard(s), sample {_digest(first)}"
+
+
+def _splits_cleanly(dataset: Any) -> bool:
+    step = getattr(dataset, "_ex_iterable", None)
+    if step is None or getattr(dataset, "_distributed", None):
+        return False
+    while step is not None:
+        sees_neighbours = getattr(step, "with_indices", False) or getattr(step, "batched", False)
+        if type(step).__name__ not in _SHARD_SAFE or sees_neighbours:
+            return False
+        step = getattr(step, "ex_iterable", None)
+    return True

@@ -1,0 +1,1 @@
+"""A file for each format. `detect` chooses among them."""

@@ -1,0 +1,123 @@
+"""What a format provides: a file's units, and each unit's records in batches that are decoded on demand."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from streamdata.core.chunks import Ids, Indices
+from streamdata.sources.options import SourceOptions
+
+BARE_VALUE = ""  # the key under which an insertion file's bare string or list is delivered
+
+
+class Reading(NamedTuple):
+    options: SourceOptions
+    eos_id: int | None = None  # these two are for token shards
+    vocab_size: int | None = None
+
+
+class UnreadableError(Exception):
+    """A fault that no reader can step over. The caller adds the file's name."""
+
+    def __init__(self, message: str, place: int | None = None) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+def too_large(options: SourceOptions, place: int | None) -> UnreadableError:
+    return UnreadableError(
+        f"a record is larger than the limit of {options.max_record_bytes:,} bytes. "
+        "Split it, point records= at the list inside it, or raise the source's max_record_bytes.",
+        place,
+    )
+
+
+class Fault(NamedTuple):
+    """What is wrong with one record."""
+
+    reason: str  # what it is counted under
+    message: str = ""
+    outcome: Literal["bad", "repaired", "excluded"] = "bad"
+
+
+class Decoded(NamedTuple):
+    content: list[Any] | tuple[Indices, dict[str, Ids]]  # records, or the offsets and tokens of documents
+    faults: dict[int, Fault]  # by position; a record that could not be read leaves a stand-in there
+
+
+class Batch(NamedTuple):
+    """Consecutive records of a unit. A lane decodes only those that are its own."""
+
+    starts: Indices  # in decoded bytes, out of `total`
+    sizes: Indices
+    total: int  # of the unit; an estimate for a compressed file
+    places: Indices  # for `Layout.locate`
+    decode: Callable[[Indices], Decoded]
+    at_path: bool = False  # whether the format has already followed `records=`
+
+
+class Layout(ABC):
+    """An opened file."""
+
+    weights: list[int]  # of its units, in proportion to their size
+    signature: int = 0  # of its first bytes, to notice other content of the same size on resume
+
+    @abstractmethod
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+        """The unit's records. Columns other than `columns` may be left out."""
+
+    def locate(self, unit: int, place: int | None) -> str:
+        """A place in words. Unless a format says otherwise it is a line number, or minus a record's number."""
+        return "" if place is None else f"line {place}" if place > 0 else f"record {-place}"
+
+
+def ready(records: list[Any], faults: dict[int, Fault] | None = None) -> Callable[[Indices], Decoded]:
+    """The `decode` of records that are already decoded."""
+
+    def decode(wanted: Indices) -> Decoded:
+        chosen = wanted.tolist()
+        own = {position: faults[i] for position, i in enumerate(chosen) if i in faults} if faults else {}
+        return Decoded([records[i] for i in chosen], own)
+
+    return decode
+
+
+def row_batch(
+    decode: Callable[[Indices], Decoded], start: int, count: int, rows: int, row_bytes: int, rows_before: int = 0
+) -> Batch:
+    """Rows `start:start + count` of a unit with `rows` rows, taken to be equal in size."""
+    numbers = np.arange(start, start + count)
+    return Batch(numbers * row_bytes, np.full(count, row_bytes), rows * row_bytes, -(rows_before + numbers + 1), decode)
+
+
+def counted_batch(records: list[Any], start: int, rows: int, row_bytes: int, rows_before: int = 0) -> Batch:
+    return row_batch(ready(records), start, len(records), rows, row_bytes, rows_before)
+
+
+class Found(NamedTuple):
+    start: int
+    size: int
+    place: int
+    raw: Any
+
+
+def batched(found: Iterator[Found], total: int, decode: Callable[[list[Any]], Decoded]) -> Iterator[Batch]:
+    """Batches from a parser that finds one record at a time. The records before a fault are still delivered."""
+
+    def batch(group: list[Found]) -> Batch:
+        starts, sizes, places = (np.array([one[i] for one in group], dtype=np.int64) for i in range(3))
+        return Batch(starts, sizes, total, places, lambda wanted: decode([group[i].raw for i in wanted.tolist()]))
+
+    group: list[Found] = []
+    try:
+        for one in found:
+            group.append(one)
+            if len(group) == 512 or one.start + one.size - group[0].start >= 1 << 18:
+                yield batch(group)
+                group = []
+    except UnreadableError:
+        yield batch(group)
+        raise
+    yield batch(group)

@@ -1,0 +1,83 @@
+"""JSON text to records. The values are those of Python's `json`; msgspec is only the quick way to them."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from streamdata.sources.formats.base import BARE_VALUE, Decoded, Fault
+
+MAX_NESTING = 200
+
+_quick = msgspec.json.Decoder().decode
+_CONTAINERS = frozenset({list, dict})
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+TOO_DEEP = Fault("too_deep", f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def not_utf8(error: UnicodeDecodeError) -> Fault:
+    return Fault(
+        "invalid_utf8",
+        f"byte 0x{error.object[error.start]:02x} is not valid UTF-8. "
+        "Save the file as UTF-8, or set the source's encoding, such as cp1252 or cp949.",
+    )
+
+
+def decode_json(texts: list[bytes], *, bare_values: bool = False) -> Decoded:
+    records: list[Any] = []
+    faults: dict[int, Fault] = {}
+    for position, text in enumerate(texts):
+        try:
+            value, fault = _quick(text), None
+        except (ValueError, msgspec.MsgspecError, RecursionError):
+            value, fault = _decode_carefully(text)
+        if type(value) is not dict and (fault is None or fault.outcome == "repaired"):
+            if bare_values:
+                value = {BARE_VALUE: value}
+            else:
+                value, fault = None, not_an_object(value)
+        if value and not _CONTAINERS.isdisjoint(map(type, value.values())) and _too_deep(text, value):
+            value, fault = None, TOO_DEEP
+        if fault:
+            faults[position] = fault
+        records.append(value)
+    return Decoded(records, faults)
+
+
+def not_an_object(value: Any) -> Fault:
+    kind = {str: "a string", list: "a list", type(None): "null", bool: "true or false"}.get(type(value), "a number")
+    return Fault("not_an_object", f'a record must be a JSON object, and this is {kind}. Write it as {{"text": ...}}.')
+
+
+def _decode_carefully(data: bytes) -> tuple[Any, Fault | None]:
+    try:
+        text = data.removeprefix(codecs.BOM_UTF8).decode()
+        value = json.loads(text)
+        written = json.dumps(value, ensure_ascii=False)
+    except UnicodeDecodeError as error:
+        return None, not_utf8(error)
+    except json.JSONDecodeError as error:
+        remedy = "Put each record on a line of its own." if error.msg == "Extra data" else "Mend or remove it."
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        return None, Fault("invalid_json", f"invalid JSON ({cause}). {remedy}")
+    except RecursionError:
+        return None, TOO_DEEP
+    except ValueError:
+        return None, Fault("invalid_json", "a number has more digits than Python reads. Write it as a string.")
+    if _SURROGATE.search(written):  # half of a pair cannot be encoded, so no tokenizer would take it
+        return json.loads(_SURROGATE.sub("\ufffd", written)), Fault("lone_surrogate", outcome="repaired")
+    return value, None
+
+
+def _too_deep(text: bytes, value: Any) -> bool:
+    if text.count(b"{") + text.count(b"[") <= MAX_NESTING:
+        return False
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (child for item in level for child in (item.values() if type(item) is dict else item))
+        if not (level := [child for child in inner if type(child) in _CONTAINERS]):
+            return False
+    return True

@@ -1,0 +1,131 @@
+"""Files with a record a line. A plain one is cut into byte ranges, and a line belongs to the range where it starts."""
+
+import codecs
+import io
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+
+from streamdata.core.chunks import Indices, offsets_of
+from streamdata.sources.files import OpenFile
+from streamdata.sources.formats.base import Batch, Decoded, Layout, too_large
+from streamdata.sources.formats.content import Content
+from streamdata.sources.options import SourceOptions
+
+UNIT_BYTES = 1 << 20
+_OVERSHOOT_BYTES = 1 << 14  # asked for with the range, as the last line nearly always ends within it
+_MOST_COUNTED_BYTES = 1 << 30
+_ONLY_A_MARK = (*(codecs.BOM_UTF8 + end for end in (b"", b"\n", b"\r\n")), b"\x1a")
+
+LineDecoder = Callable[[list[bytes]], Decoded]
+
+
+class LineTooLongError(Exception):
+    pass
+
+
+def split_lines(blocks: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
+    """Whole lines, with their line ends, wherever the blocks are cut."""
+    unfinished: list[bytes] = []
+    held = 0
+    for block in blocks:
+        lines = io.BytesIO(block).readlines()
+        tail = lines.pop() if lines and not block.endswith(b"\n") else b""
+        if lines:
+            if unfinished:
+                lines[0], unfinished, held = b"".join([*unfinished, lines[0]]), [], 0
+            if len(lines[0]) + len(block) > limit and max(map(len, lines)) > limit:
+                yield lines[: next(i for i, line in enumerate(lines) if len(line) > limit)]
+                raise LineTooLongError
+            yield lines
+        if tail:
+            unfinished.append(tail)
+            if (held := held + len(tail)) > limit:
+                raise LineTooLongError
+    if unfinished:
+        yield [b"".join(unfinished)]
+
+
+def numbered_lines(content: Content, options: SourceOptions) -> Iterator[tuple[int, int, list[bytes]]]:
+    """Runs of lines, each with its first line's number and offset."""
+    number, offset = 1, 0
+    try:
+        for lines in split_lines(content.blocks, options.max_record_bytes):
+            yield number, offset, lines
+            number, offset = number + len(lines), offset + sum(map(len, lines))
+    except LineTooLongError:
+        raise too_large(options, number) from None
+
+
+def _decode_chosen(lines: list[bytes], filled: Indices, decode: LineDecoder, wanted: Indices) -> Decoded:
+    return decode([lines[i] for i in filled[wanted].tolist()])
+
+
+def _batch(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Batch:
+    filled = np.array([i for i, line in enumerate(lines) if not (line.isspace() or line in _ONLY_A_MARK)], np.int64)
+    sizes = starts[filled + 1] - starts[filled]
+    return Batch(starts[filled], sizes, total, places[filled], partial(_decode_chosen, lines, filled, decode))
+
+
+def read_lines(content: Content, options: SourceOptions, decode: LineDecoder) -> Iterator[Batch]:
+    for number, offset, lines in numbered_lines(content, options):
+        starts = offset + offsets_of(list(map(len, lines)))
+        yield _batch(lines, starts, content.total, number + np.arange(len(lines)), decode)
+
+
+class LineRanges(Layout):
+    """Its places are byte offsets, turned into line numbers only when one has to be shown."""
+
+    def __init__(self, file: OpenFile, options: SourceOptions, decode: LineDecoder) -> None:
+        self._file, self._options, self._decode = file, options, decode
+        self._lines_before = [0]  # each unit, as far as they have been counted
+        self.weights = [min(UNIT_BYTES, file.size - start) for start in range(0, file.size, UNIT_BYTES)]
+
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+        start = unit * UNIT_BYTES
+        stop = start + self.weights[unit]
+        position, blocks = start, self._blocks_from(max(0, start - 1), stop)
+        if start:  # pass over the rest of the line that holds the byte before this range
+            position -= 1
+            while position < stop:
+                block = next(blocks)
+                position += (end := block.find(b"\n") + 1) or len(block)
+                if end:
+                    blocks = _after(block[end:], blocks)
+                    break
+        if position >= stop:
+            return
+        try:
+            for lines in split_lines(blocks, self._options.max_record_bytes):
+                offsets = position + offsets_of(list(map(len, lines)))
+                own = min(len(lines), int(np.searchsorted(offsets, stop)))
+                yield _batch(lines[:own], offsets - start, self.weights[unit], offsets, self._decode)
+                if (position := int(offsets[-1])) >= stop:
+                    return
+        except LineTooLongError:
+            raise too_large(self._options, position) from None
+
+    def _blocks_from(self, start: int, stop: int) -> Iterator[bytes]:
+        position, step = stop + _OVERSHOOT_BYTES, _OVERSHOOT_BYTES
+        yield from self._file.blocks(start, position)
+        while position < self._file.size:
+            step = min(step * 4, 4 * UNIT_BYTES)
+            yield self._file.read(position, position + step)
+            position += step
+
+    def locate(self, unit: int, place: int | None) -> str:
+        if place is None or place > _MOST_COUNTED_BYTES:
+            return "" if place is None else f"the line at byte {place}"
+        unit, counted = place // UNIT_BYTES, list(self._lines_before)
+        for known in range(len(counted) - 1, unit):
+            counted.append(counted[-1] + self._file.read(known * UNIT_BYTES, (known + 1) * UNIT_BYTES).count(b"\n"))
+        self._lines_before = counted
+        within = self._file.read(unit * UNIT_BYTES, place).count(b"\n")
+        return f"line {counted[unit] + within + 1}"
+
+
+def _after(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+    yield first
+    del first
+    yield from rest

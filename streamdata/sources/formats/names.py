@@ -1,0 +1,32 @@
+"""What a file's name says about it."""
+
+import posixpath
+import re
+
+COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", re.IGNORECASE)
+
+_BY_EXTENSION = {
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "ldjson"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
+    **dict.fromkeys(("tar", "tgz"), "webdataset"),
+    **dict.fromkeys(("npy", "bin"), "tokens"),
+    **{name: name for name in ("json", "csv", "tsv", "zip", "xml")},
+}
+_CLUTTER = re.compile(
+    r"(^|/)(\.|__MACOSX/|~\$|_(SUCCESS|INCOMPLETE|(common_)?metadata$|temporary/|started_|committed_))"
+    r"|(^|/)(README|LICEN[CS]E)(\.\w+)?$|(^|/)(dataset_infos?\.json|Thumbs\.db|desktop\.ini)$|~$",
+    re.IGNORECASE,
+)
+
+
+def format_named(name: str) -> str | None:
+    plain = COMPRESSED.sub("", name)
+    extension = posixpath.splitext(plain)[1][1:].lower()
+    return _BY_EXTENSION.get(extension, "compressed" if plain != name else None)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether this is something that tools leave beside data: hidden files, markers, a read-me, a backup."""
+    return _CLUTTER.search(name) is not None

@@ -1,0 +1,52 @@
+"""Plain text: a line, a paragraph or the whole file is a record's `text`."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from streamdata.sources.formats.base import Batch, Decoded, Found, batched, too_large
+from streamdata.sources.formats.content import Content
+from streamdata.sources.formats.json_values import not_utf8
+from streamdata.sources.formats.lines import numbered_lines, read_lines
+from streamdata.sources.options import SourceOptions
+
+
+def decode_text(texts: list[bytes], *, keep_line_end: bool = False) -> Decoded:
+    records: list[Any] = []
+    faults = {}
+    for position, data in enumerate(texts):
+        try:
+            text = data.removeprefix(codecs.BOM_UTF8).decode().replace("\r\n", "\n")
+            records.append({"text": text if keep_line_end else text.removesuffix("\n")})
+        except UnicodeDecodeError as error:
+            records.append(None)
+            faults[position] = not_utf8(error)
+    return Decoded(records, faults)
+
+
+def read_text(content: Content, options: SourceOptions) -> Iterator[Batch]:
+    if options.sample_by == "line":
+        return read_lines(content, options, decode_text)
+    whole = options.sample_by == "file"
+    return batched(_passages(content, options), content.total, lambda raw: decode_text(raw, keep_line_end=whole))
+
+
+def _passages(content: Content, options: SourceOptions) -> Iterator[Found]:
+    held: list[bytes] = []
+    start = size = place = 0
+    for first_number, first_offset, lines in numbered_lines(content, options):
+        offset = first_offset
+        for number, raw in enumerate(lines, first_number):
+            line = raw.removeprefix(codecs.BOM_UTF8)
+            if line.strip() or (line and options.sample_by == "file"):
+                if not held:
+                    start, size, place = offset, 0, number
+                held.append(line)
+                if (size := size + len(line)) > options.max_record_bytes:
+                    raise too_large(options, place)
+            elif held and line:
+                yield Found(start, size, place, b"".join(held))
+                held = []
+            offset += len(raw)
+    if held:
+        yield Found(start, size, place, b"".join(held))

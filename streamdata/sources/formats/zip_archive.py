@@ -1,0 +1,102 @@
+"""ZIP archives, read in place. A unit is a member."""
+
+import fnmatch
+import struct
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+
+from streamdata.core.log import warn
+from streamdata.sources.files import OpenFile, Seekable
+from streamdata.sources.formats.base import Batch, Layout, UnreadableError
+from streamdata.sources.formats.content import Content, Forward, decompress, within_limit
+from streamdata.sources.formats.names import format_named, is_clutter
+from streamdata.sources.options import SourceOptions
+
+MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_CODECS = {0: None, 8: "deflate", 12: "bzip2", 93: "zstd", 95: "xz"}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_HEADER_ALLOWANCE = 1024
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+
+ReadContent = Callable[[Content, str, SourceOptions], Iterator[Batch]]
+
+
+class ZipArchive(Layout):
+    def __init__(self, file: OpenFile, options: SourceOptions, read_content: ReadContent) -> None:
+        self._file, self._options, self._read_content = file, options, read_content
+        try:
+            with zipfile.ZipFile(Seekable(file, max(0, file.size - (1 << 16)), file.size)) as archive:
+                listed = archive.infolist()
+        except (zipfile.BadZipFile, ValueError, OSError) as error:
+            raise UnreadableError(f"this ZIP archive is corrupt or truncated ({error}). Fetch it again.") from None
+        if listed and min(info.header_offset for info in listed) > 0:
+            raise UnreadableError("this is several ZIP archives joined end to end. Give them as separate files.")
+        members = sorted(((_name_of(info), info) for info in listed), key=lambda member: member[0])
+        self._members = self._choose([m for m in members if not m[0].endswith("/") and not is_clutter(m[0])])
+        self.weights = [info.file_size for _, info in self._members]
+
+    def _choose(self, members: list[tuple[str, zipfile.ZipInfo]]) -> list[tuple[str, zipfile.ZipInfo]]:
+        names = [name for name, _ in members]
+        if "[Content_Types].xml" in names or "mimetype" in names:
+            raise UnreadableError("this is an office document. Save it as CSV (UTF-8), JSONL or plain text.")
+        if self._options.members is not None:
+            pattern = unicodedata.normalize("NFC", self._options.members).lower()
+            patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}"}
+            chosen = [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
+        else:
+            chosen = [m for m in members if format_named(m[0])] or members
+            if others := [name for name in names if not format_named(name)] if len(chosen) < len(members) else []:
+                warn(f"{self._file.shown}: passing over {len(others)} member(s) not named as data, as {others[0]}.")
+        if not chosen:
+            found = ", ".join(names[:5]) or "no files"
+            raise UnreadableError(f"no member matches. The archive holds {found}. Correct the source's members.")
+        return chosen
+
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+        name, info = self._members[unit]
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in _CODECS:
+            cause = "encrypted" if info.flag_bits & _ENCRYPTED else f"packed by method {info.compress_type}"
+            raise UnreadableError(f"this member is {cause}. Unpack the archive, or pack it again with plain deflate.")
+        codec, packed = _CODECS[info.compress_type], self._packed(info)
+        blocks = within_limit(decompress(packed, codec), info.compress_size, self._options) if codec else packed
+        return self._read_content(Content(_verified(blocks, info), info.file_size), name, self._options)
+
+    def _packed(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
+        # One request for header and data, unless the header proves longer than allowed for.
+        guess = info.header_offset + _HEADER_ALLOWANCE + info.compress_size
+        rest = (block for _ in range(1) for block in self._file.blocks(guess, guess + (1 << 17)))
+        file = Forward(chain(self._file.blocks(info.header_offset, guess), rest))
+        magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
+        if magic != MAGIC[0]:
+            raise UnreadableError("the ZIP archive is corrupt here. Fetch it again.")
+        file.read(name_bytes + extra_bytes)
+        for start in range(0, info.compress_size, self._file.block_bytes):
+            yield file.read(min(self._file.block_bytes, info.compress_size - start))
+
+    def locate(self, unit: int, place: int | None) -> str:
+        return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
+
+
+def _verified(blocks: Iterator[bytes], info: zipfile.ZipInfo) -> Iterator[bytes]:
+    checksum = size = 0
+    for block in blocks:
+        checksum, size = zlib.crc32(block, checksum), size + len(block)
+        if size > info.file_size or (size == info.file_size and checksum != info.CRC):
+            break
+        yield block
+    if (checksum, size) != (info.CRC, info.file_size):
+        raise UnreadableError("this member is corrupt: it fails its checksum. Fetch the archive again.")
+
+
+def _name_of(info: zipfile.ZipInfo) -> str:
+    """Without the UTF-8 flag the bytes are in the writer's code page, which zipfile takes for CP437."""
+    name = info.orig_filename
+    if not info.flag_bits & _UTF8_NAME:
+        for encoding in ("cp949", "utf-8"):
+            with suppress(UnicodeError):
+                name = info.orig_filename.encode("cp437").decode(encoding)
+    return unicodedata.normalize("NFC", name.replace("\\", "/")).removeprefix("./")

@@ -1,0 +1,41 @@
+"""Reads a side file whole, such as insertions or a list of terms, in any format and from any place."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from streamdata.core.chunks import Record
+from streamdata.core.cursor import Cursor
+from streamdata.core.errors import DataError
+from streamdata.core.lane import Lane
+from streamdata.sources.formats.base import Reading
+from streamdata.sources.location import Location
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.source import Source
+
+
+class _ItemOptions(SourceOptions):
+    reads_items: ClassVar[bool] = True
+
+
+class Item(NamedTuple):
+    record: Record
+    line: int  # or the record's number, in a format without lines
+    locate: Callable[[], str]
+
+
+def locate_items(path: Any, **options: Any) -> Location:
+    return Location(path, Reading(_ItemOptions.checked("file", options)))
+
+
+def read_items(path: Any) -> Iterator[Item]:
+    source = Source(path if isinstance(path, Location) else locate_items(path))
+    cursor = Cursor(source, Lane(seed=0, origins=[source]))
+    try:
+        while (chunk := cursor.next()) is not None:
+            for tag, place, record in zip(chunk.tags, chunk.tags["place"].tolist(), chunk.records, strict=True):
+                yield Item(record, abs(place), partial(source.locate, tag))
+    except DataError as error:
+        raise DataError(str(error).partition(" To count and pass over")[0]) from None  # these files cannot skip
+    finally:
+        cursor.close()

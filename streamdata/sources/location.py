@@ -1,0 +1,97 @@
+"""What the user pointed at, listed once and then kept."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, cast
+
+from streamdata.core.errors import ConfigError
+from streamdata.sources.catalog import Catalog, FileCatalog
+from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
+from streamdata.sources.formats.base import Reading
+from streamdata.sources.listing import absolute, list_files, scheme_of, store_for
+from streamdata.sources.stores.base import Entry, Store
+from streamdata.sources.stores.retry import redact
+
+
+class Location:
+    def __init__(self, data: Any, reading: Reading, commits: dict[str, str] | None = None) -> None:
+        self.reading = reading
+        self.commits = dict(commits or {})  # of the Hub repositories, once listed
+        self._dataset = _as_dataset(data, reading.options.split)
+        self._paths = [] if self._dataset is not None else _as_paths(data)
+
+    def at_commits(self, commits: dict[str, str]) -> "Location":
+        """The same Hub repositories as they were at these commits."""
+        wanted = {repo: commits.get(repo, commit) for repo, commit in self.commits.items()}
+        return self if wanted == self.commits else Location(self._paths, self.reading, wanted)
+
+    def __str__(self) -> str:
+        if self._dataset is not None:
+            return type(self._dataset).__name__
+        more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
+        return redact(self._paths[0]) + more
+
+    @cached_property
+    def identity(self) -> str:
+        return self.catalog.identity()
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        if self._dataset is not None:
+            indexed = hasattr(self._dataset, "__len__")
+            return TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
+        options = self.reading.options
+        stores: dict[str, Store] = {}
+        files: list[tuple[Store, Entry]] = []
+        for path in self._paths:
+            root = _root_of(path)
+            store = stores[root] = stores.get(root) or store_for(path, options, self.commits)
+            if scheme_of(path) == "hf" and root == path.rstrip("/") and path.startswith("hf://datasets/"):
+                return self._hub_dataset(store)
+            if options.config or (options.revision and scheme_of(path) != "hf"):
+                raise ConfigError(f"{self}: config and revision belong to hf://datasets/ORG/NAME. Remove them.")
+            found = list_files(store, path)
+            if options.split and not all(options.split in entry.path for entry in found):
+                raise ConfigError(f"{self}: split does not choose among plain files. Name the files in the path.")
+            files += [(store, entry) for entry in found]
+        return FileCatalog(files, self.reading)
+
+    def _hub_dataset(self, store: Store) -> Catalog:
+        from streamdata.sources import hub_datasets
+        from streamdata.sources.stores.hub import HubStore
+
+        if len(self._paths) > 1:
+            raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
+        return hub_datasets.resolve(cast(HubStore, store), self.reading)
+
+
+def _root_of(path: str) -> str:
+    """The part of a path that decides its store."""
+    if scheme_of(path) == "hf":
+        from streamdata.sources.stores.hub import HubPath
+
+        return HubPath.parse(path).root
+    return "" if scheme_of(path) == "file" else "/".join(path.split("/")[:3])
+
+
+def _as_dataset(data: Any, split: str | None) -> Any:
+    datasets = sys.modules.get("datasets")  # if it was never imported, `data` is none of its objects
+    if datasets is None:
+        return None
+    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        if split not in data:
+            raise ConfigError(f"source: this object has several splits. Pass split= as one of: {', '.join(data)}.")
+        return data[split]
+    return data if isinstance(data, datasets.Dataset | datasets.IterableDataset) else None
+
+
+def _as_paths(data: Any) -> list[str]:
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    if not isinstance(paths, Sequence) or not paths or not all(p and isinstance(p, str | os.PathLike) for p in paths):
+        raise ConfigError(
+            "source takes a path, a pattern, a URL, a list of those, or a datasets Dataset or IterableDataset. "
+            "For records in memory, use datasets.Dataset.from_list."
+        )
+    return [absolute(os.fspath(path)) for path in paths]

@@ -1,0 +1,69 @@
+"""The options of `source`."""
+
+import codecs
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from streamdata.core.options import Options
+
+Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "xml", "tokens"]
+ParquetFilter = tuple[str, str, Any]
+
+# These change how the bytes are fetched or when a run gives up, never which records come.
+_ACCESS_ONLY = {"storage_options", "token", "patience", "timeout", "max_errors", "max_record_bytes", "max_expansion"}
+
+
+class SourceOptions(Options):
+    # Insertion files may hold bare values, and the ledger needs each one's line.
+    reads_items: ClassVar[bool] = False
+
+    format: Format | None = Field(None, description="Found from each file's content and name if left out.")
+    records: str | None = Field(None, min_length=1, description="Dotted path to the records in nested JSON.")
+    members: str | None = Field(None, description="Which members of a ZIP archive to read, as a glob pattern.")
+    columns: list[str] | None = Field(None, min_length=1, description="Keep only these columns.")
+    filters: list[ParquetFilter] | list[list[ParquetFilter]] | None = Field(
+        None, description="Parquet rows to keep, in pyarrow's form. Row groups without a match are not fetched."
+    )
+    sample_by: Literal["line", "paragraph", "file"] = Field("line", description="What a record of plain text is.")
+    encoding: str | None = Field(None, description="Needed only for text that is not UTF-8, UTF-16 or UTF-32.")
+    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Of CSV; found if left out.")
+    skip_rows: int = Field(0, ge=0, description="Lines above the header of a CSV file.")
+
+    dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = Field(
+        None, description="Of token shards without a header (little-endian)."
+    )
+    column: str | None = Field(None, description="The column of ids, for format: tokens. Default: input_ids.")
+
+    config: str | None = Field(None, description="Of a Hub data set.", coerce_numbers_to_str=True)
+    split: str | None = Field(None, description="Of a Hub data set or a save_to_disk folder. Default: train.")
+    revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
+    token: str | bool | None = Field(None, repr=False, description="Hub token. Default: the one you logged in with.")
+    storage_options: dict[str, Any] = Field({}, repr=False, description="Passed to the fsspec file system.")
+    patience: Annotated[float, Field(ge=0)] = Field(600, description="Seconds to retry a read that gets nowhere.")
+    timeout: Annotated[float, Field(gt=0)] = Field(20, description="Seconds of silence before a request is retried.")
+
+    on_error: Literal["raise", "skip"] = Field("raise", description="What a bad record does.")
+    max_errors: int = Field(1000, ge=0, description="How many bad records each lane may skip.")
+    max_record_bytes: int = Field(128 << 20, gt=0, description="The largest record.")
+    max_expansion: int = Field(500, gt=0, description="How many times its size a file may unpack to, past 256 MiB.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"'{name}' is not an encoding that Python knows; try utf-8, cp1252 or cp949") from None
+
+    @model_validator(mode="after")
+    def _token_options_need_tokens(self) -> Self:
+        if self.format != "tokens" and (self.dtype or self.column):
+            raise ValueError(
+                "dtype and column describe token shards: add format: tokens, or name a text column in tokenize"
+            )
+        return self
+
+    def deciding(self) -> dict[str, Any]:
+        """The options that decide the records. Which Hub files are meant shows in the listing."""
+        return self.changed(leave_out=_ACCESS_ONLY | {"config", "split", "revision"})

@@ -1,0 +1,141 @@
+"""Reads a list of pieces, unit by unit, and tags the records that are this lane's."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdata.core.background import Prefetch, flat_ahead
+from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, offsets_of, pick_tags
+from streamdata.core.cursor import Scope
+from streamdata.core.errors import DataError, StateError
+from streamdata.core.keyed import POINTS, draw, golden_points, make_key
+from streamdata.core.merge import LAST_DUE
+from streamdata.core.stage import Anchor, Kind, Output, Stage, State
+from streamdata.sources.formats.base import Batch, Layout, UnreadableError
+from streamdata.sources.formats.shaping import shape
+from streamdata.sources.location import Location
+from streamdata.sources.shares import Pieces, UnitShare
+
+_UNITS_IN_FLIGHT = 16  # from remote storage, over all lanes, when the files are read in order
+
+
+class _Visit(NamedTuple):
+    piece: int
+    turn: int  # among the units of the piece
+    file: int
+    layout: Layout
+    share: UnitShare
+    begins: float  # as a fraction of the whole list
+    lasts: float
+
+
+@dataclass(frozen=True, eq=False)
+class Reader(Stage):
+    name = "reader"
+
+    location: Location
+    source: int
+    pieces: Pieces
+    key: int | None
+
+    @property
+    def kind(self) -> Kind:
+        return "documents" if self.location.reading.options.format == "tokens" else "records"
+
+    def run(self, scope: Scope, state: State) -> Output:
+        catalog, lane = self.location.catalog, scope.lane
+        piece, turn, index, signature, reached = state or (0, 0, 0, None, 0.0)
+        width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
+        batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width)
+        of_source = int(self.pieces.weights.sum()) / self.pieces.stripes / (int(catalog.sizes.sum()) * lane.count)
+        with closing(Prefetch(batches, depth=1) if catalog.remote else batches) as loaded:
+            yield Anchor(state)
+            for visit, first, batch in loaded:
+                resumed = (visit.piece, visit.turn) == (piece, turn)
+                if resumed and signature not in {None, visit.layout.signature}:
+                    raise StateError(
+                        f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
+                        "content. Restore the file, or start from loader.seek(step)."
+                    )
+                start = max(first, index) if resumed else first
+                if start < first + len(batch.starts):
+                    yield Anchor([visit.piece, visit.turn, start, visit.layout.signature, reached])
+                    yield from self._deliver(scope, visit, batch, first, start)
+                    now = visit.begins + visit.lasts * min(1.0, int(batch.starts[-1] + batch.sizes[-1]) / batch.total)
+                    scope.count(self.source, "passes", (now - reached) * of_source)
+                    reached = now
+        scope.count(self.source, "passes", (1 - reached) * of_source)
+
+    def _visits(self, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
+        edges = offsets_of(self.pieces.weights)
+
+        def opened(piece: int) -> Iterator[tuple[int, Layout]]:
+            file = int(self.pieces.files[piece])
+            with self._naming_faults(file):
+                layout = self.location.catalog.open(file)
+            yield piece, layout
+
+        for piece, layout in flat_ahead(opened, range(first_piece, len(self.pieces)), width):
+            shares = self.pieces.units(piece, layout.weights, self.key)
+            before = [0, *accumulate(share.weight for share in shares)]
+            begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
+            for turn in range(first_turn if piece == first_piece else 0, len(shares)):
+                start, length = before[turn] / before[-1], shares[turn].weight / before[-1]
+                file = int(self.pieces.files[piece])
+                yield _Visit(piece, turn, file, layout, shares[turn], begins + lasts * start, lasts * length)
+
+    def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Batch]]:
+        first = 0
+        with self._naming_faults(visit.file, visit):
+            for batch in shape(visit.layout, visit.share.unit, columns, self.location.reading):
+                if len(batch.starts):
+                    yield visit, first, batch
+                    first += len(batch.starts)
+
+    @contextmanager
+    def _naming_faults(self, file: int, visit: _Visit | None = None) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as fault:
+            place = f", {visit.layout.locate(visit.share.unit, fault.place)}" if visit else ""
+            raise DataError(f"{self.location.catalog.show(file)}{place.rstrip(', ')}: {fault}") from None
+
+    def _deliver(self, scope: Scope, visit: _Visit, batch: Batch, first: int, start: int) -> Iterator[Items]:
+        indices = np.arange(start, first + len(batch.starts))
+        if visit.share.high - visit.share.low < POINTS:
+            points = golden_points(indices)
+            indices = indices[(visit.share.low <= points) & (points < visit.share.high)]
+        if not len(indices):
+            return
+        with self._naming_faults(visit.file, visit):
+            content, faults = batch.decode(indices - first)
+        tags = self._tags(scope.lane.phase, visit, batch, indices, first)
+        scope.count(self.source, "records", len(tags))
+        chunk: Items = Records(tags, content) if isinstance(content, list) else Documents(tags, *content)
+        passed = 0
+        for position, fault in sorted(faults.items()):
+            if fault.outcome == "repaired":
+                scope.count(self.source, f"repair:{fault.reason}")
+                continue
+            yield chunk.slice(passed, position)
+            passed = position + 1
+            if fault.outcome == "excluded":
+                scope.drop(pick_tags(tags, np.array([position])), fault.reason)
+            else:
+                scope.reject(tags[position], fault.reason, fault.message)
+        yield chunk.slice(passed, len(chunk)) if passed else chunk
+
+    def _tags(self, phase: float, visit: _Visit, batch: Batch, indices: np.ndarray, first: int) -> Tags:
+        sizes, starts = batch.sizes[indices - first], batch.starts[indices - first]
+        within = np.minimum((starts + phase * sizes) / batch.total, 1.0)
+        tags = np.zeros(len(indices), dtype=TAG)
+        tags["due"] = np.minimum(visit.begins + visit.lasts * within, LAST_DUE)
+        tags["span"] = visit.lasts * np.minimum(sizes / batch.total, 1.0)
+        tags["size"], tags["index"], tags["place"] = sizes, indices, batch.places[indices - first]
+        tags["group"] = draw(make_key(self.location.catalog.name(visit.file)), visit.share.unit)
+        tags["source"], tags["file"], tags["unit"] = self.source, visit.file, visit.share.unit
+        return tags

@@ -1,0 +1,86 @@
+"""Which records are a lane's: files are dealt, laid end to end and cut into equal spans. All in whole numbers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streamdata.core.chunks import Indices, offsets_of
+from streamdata.core.keyed import POINTS, draw, permutation
+
+
+class UnitShare(NamedTuple):
+    """The records of a unit whose golden point lies in `low:high`, and how much of their piece they are."""
+
+    unit: int
+    low: int
+    high: int
+    weight: int
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Parts of files, to be read one after another. Bounds are in bytes times the number of lanes."""
+
+    files: Indices
+    starts: Indices
+    stops: Indices
+    wholes: Indices
+    stripe: int = 0  # of each piece's units, take every `stripes`-th from this one on
+    stripes: int = 1
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    @property
+    def weights(self) -> Indices:
+        return self.stops - self.starts
+
+    def pick(self, indices: Indices, stripe: int = 0, stripes: int = 1) -> "Pieces":
+        return Pieces(
+            self.files[indices], self.starts[indices], self.stops[indices], self.wholes[indices], stripe, stripes
+        )
+
+    def units(self, piece: int, weights: list[int], key: int | None) -> list[UnitShare]:
+        """This piece's part of a file whose units have these weights: in file order, or seeded by `key`."""
+        total, whole = sum(weights), int(self.wholes[piece])
+        start, stop = int(self.starts[piece]) * total, int(self.stops[piece]) * total
+        shares, edge = [], 0
+        for unit, weight in enumerate(weights):
+            if weight and edge * whole < stop and (edge + weight) * whole > start:
+                low, high = (
+                    min(max((bound - edge * whole) * POINTS // (weight * whole), 0), POINTS) for bound in (start, stop)
+                )
+                if high > low:
+                    shares.append(UnitShare(unit, low, high, weight * (high - low)))
+            edge += weight
+        if key is not None:
+            shares = [shares[i] for i in permutation(int(draw(key, self.files[piece])[0]), len(shares)).tolist()]
+        return shares[self.stripe :: self.stripes]
+
+
+def share_of(sizes: Indices, share: int, shares: int) -> Pieces:
+    # Dealing first (0, K, 2K, ..., 1, K+1, ...) gives every lane some of each topic when the files are sorted.
+    dealt = np.argsort(np.arange(len(sizes)) % shares, kind="stable")
+    wholes = sizes[dealt] * shares
+    edges = offsets_of(wholes)
+    total = int(sizes.sum())
+    starts = np.clip(share * total - edges[:-1], 0, wholes)
+    stops = np.clip((share + 1) * total - edges[:-1], 0, wholes)
+    return Pieces(dealt, starts, stops, wholes).pick(np.flatnonzero(stops > starts))
+
+
+def scatter(pieces: Pieces, slots: int, key: int) -> list[Pieces]:
+    """Up to `slots` lists to read side by side. A large file gets several; small ones queue in seeded order."""
+    weights = pieces.weights.tolist()
+    total = sum(weights)
+    stripes = np.array([weight * slots // total for weight in weights], dtype=np.int64)
+    lists = [
+        pieces.pick(np.array([piece]), stripe, int(stripes[piece]))
+        for piece in np.flatnonzero(stripes).tolist()
+        for stripe in range(stripes[piece])
+    ]
+    small = np.flatnonzero(stripes == 0)
+    small = small[permutation(key, len(small))]
+    queues = min(len(small), slots - len(lists))
+    return lists + [pieces.pick(small[queue::queues]) for queue in range(queues)]

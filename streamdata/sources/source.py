@@ -1,0 +1,64 @@
+"""The first stage of every pipeline."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.cursor import Scope
+from streamdata.core.merge import merge
+from streamdata.core.stage import Anchor, Kind, Output, Stage, State
+from streamdata.sources.location import Location
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.reader import Reader
+from streamdata.sources.shares import scatter, share_of
+
+
+@dataclass(frozen=True, eq=False)
+class Source(Stage):
+    name = "source"
+
+    location: Location
+    tokenizer: Any = None  # of token shards, for later stages
+    label: str = "source"
+    number: int = 0  # among the sources of a run
+
+    @property
+    def options(self) -> SourceOptions:
+        return self.location.reading.options
+
+    @property
+    def kind(self) -> Kind:
+        return "documents" if self.options.format == "tokens" else "records"
+
+    @property
+    def paced(self) -> bool:
+        return self.location.catalog.sized
+
+    @property
+    def max_skipped(self) -> int | None:
+        return self.options.max_errors if self.options.on_error == "skip" else None
+
+    def settings(self) -> dict[str, Any]:
+        tokenizer = {"tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
+        return {"files": self.location.identity, **self.options.deciding(), **tokenizer}
+
+    def summary(self) -> str:
+        settings = "".join(f", {key}={value!r}" for key, value in self.options.deciding().items())
+        return f"source({str(self.location)!r}{settings})"
+
+    def locate(self, tag: np.void) -> str:
+        catalog, file = self.location.catalog, int(tag["file"])
+        return f"{catalog.show(file)}, {catalog.open(file).locate(int(tag['unit']), int(tag['place']))}"
+
+    def run(self, scope: Scope, state: State) -> Output:
+        lane = scope.lane
+        pieces = share_of(self.location.catalog.sizes, lane.share, lane.count)
+        key = lane.key("units") if lane.open_units else None
+        lists = [pieces] if key is None else scatter(pieces, lane.open_units, key)
+        readers = [Reader(self.location, self.number, part, key) for part in lists if len(part)]
+        for found in merge(scope, readers, [lane.names] * len(readers), state):
+            if isinstance(found, Anchor) or len(readers) == 1:
+                yield found
+            else:
+                yield found.retag(span=found.tags["span"] / len(readers))  # type: ignore[attr-defined]

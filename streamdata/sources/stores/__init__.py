@@ -1,0 +1,1 @@
+"""Where bytes come from: a file for each kind of storage."""

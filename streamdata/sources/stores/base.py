@@ -1,0 +1,96 @@
+"""What every store offers: listing, and ranged reads that carry on from the byte where they broke."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.retry import Backoff, TransientError, redact
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 48  # at once, for each source in each process
+_SMALLEST_REQUEST = 1 << 12
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    version: str = ""  # changes when the file is replaced
+
+
+class PerProcess(Generic[T]):
+    """A value made on first use in each process, for clients and locks that survive neither a fork nor a pickle."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._slots: dict[int, tuple[threading.Lock, list[T]]] = {}  # a parent's value is kept, never finalized
+
+    def get(self) -> T:
+        lock, slot = self._slots.setdefault(os.getpid(), (threading.Lock(), []))
+        with lock:
+            if not slot:
+                slot.append(self._make())
+            return slot[0]
+
+    def discard(self, stale: T) -> None:
+        lock, slot = self._slots[os.getpid()]
+        with lock:
+            if slot and slot[0] is stale:
+                slot.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_make": self._make, "_slots": {}}
+
+
+def _request_slots() -> threading.Semaphore:
+    return threading.Semaphore(MAX_REQUESTS)
+
+
+class Store(ABC):
+    remote = True
+
+    def __init__(self, options: SourceOptions) -> None:
+        self.options = options
+        self._requests = PerProcess(_request_slots)
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None:
+        """The file at exactly this path, if there is one."""
+
+    @abstractmethod
+    def walk(self, prefix: str, depth: int | None) -> Iterator[Entry]:
+        """At least the files whose path starts with `prefix` and that lie at most `depth` levels below its folder."""
+
+    @abstractmethod
+    def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
+        """One attempt at these bytes. It may end early, or raise `TransientError`."""
+
+    def show(self, path: str) -> str:
+        return redact(path)
+
+    def read(self, file: Entry, start: int, stop: int) -> bytes:
+        parts: list[bytes] = []
+        position, stop = start, min(stop, file.size)
+        backoff, request_bytes = Backoff(self.show(file.path), self.options.patience), stop - start
+        while position < stop:
+            before = position
+            try:
+                with self._requests.get():
+                    for part in self.fetch(file, position, min(stop, position + request_bytes)):
+                        parts.append(part)
+                        position += len(part)
+                if position == before:
+                    raise TransientError("the reply was empty")
+                backoff.reset()
+            except TransientError as failure:
+                if position > before:
+                    backoff.reset()
+                    continue
+                backoff.wait(failure)
+                if not failure.unreachable and not str(failure).startswith("HTTP"):
+                    # A link that keeps breaking early can take the first bytes with it; shorter replies get through.
+                    request_bytes = max(_SMALLEST_REQUEST, request_bytes // 2)
+        return b"".join(parts)

@@ -1,0 +1,77 @@
+"""Any other file system that fsspec knows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import fsspec
+
+from streamdata.core.errors import ConfigError, first_line
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.base import Entry, PerProcess, Store
+from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, redact, replaced, retrying
+
+T = TypeVar("T")
+
+_VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "updated", "last_modified", "created")
+
+
+class FsspecStore(Store):
+    def __init__(self, options: SourceOptions, url: str) -> None:
+        super().__init__(options)
+        self._url = url
+        self._filesystem = PerProcess(self._connect)
+
+    def _connect(self) -> Any:
+        try:
+            return fsspec.core.url_to_fs(self._url, **self.options.storage_options)[0]
+        except ImportError as error:
+            raise ConfigError(f"{self.show(self._url)}: a package is missing. {first_line(error)}.") from None
+        except (ValueError, TypeError, OSError) as error:
+            cause = redact(first_line(error))
+            raise ConfigError(f"{self.show(self._url)}: {cause}. Check the address and storage_options.") from None
+
+    def _attempt(self, path: str, call: Callable[[Any], T]) -> T:
+        filesystem = self._filesystem.get()
+        try:
+            return call(filesystem)
+        except FileNotFoundError:
+            raise MissingError(f"{self.show(path)}: not found. The file is missing or was removed.") from None
+        except PermissionError:
+            raise DeniedError(f"{self.show(path)}: access denied. Check the credentials in storage_options.") from None
+        except Exception as error:  # each backend has its own errors for a bad network
+            raise TransientError(first_line(error), unreachable=True) from None
+
+    def _list(self, path: str, call: Callable[[Any], T]) -> T:
+        return retrying(lambda: self._attempt(path, call), self.show(path), self.options.patience)
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            info = self._list(path, lambda filesystem: filesystem.info(path))
+        except MissingError:
+            return None
+        return _entry(path, info) if info["type"] == "file" else None
+
+    def walk(self, prefix: str, depth: int | None) -> Iterator[Entry]:
+        folder = prefix.rpartition("/")[0] + "/"
+        inner = self._filesystem.get()._strip_protocol(folder)
+        found = self._list(folder, lambda filesystem: filesystem.find(folder, maxdepth=depth, detail=True))
+        for path, info in found.items():
+            yield _entry(folder + path.removeprefix(inner).lstrip("/"), info)
+
+    def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
+        def read(filesystem: Any) -> tuple[bytes, Entry]:
+            data = filesystem.cat_file(file.path, start=start, end=stop)
+            filesystem.invalidate_cache()
+            return data, _entry(file.path, filesystem.info(file.path))
+
+        data, now = self._attempt(file.path, read)
+        then, since = (dict(part.split("=", 1) for part in e.version.split("\n") if part) for e in (file, now))
+        # A listing and a lookup may report different facts; only those in both can be compared.
+        if now.size != file.size or any(since.get(key, value) != value for key, value in then.items()):
+            raise replaced(self.show(file.path))
+        yield data
+
+
+def _entry(path: str, info: dict[str, Any]) -> Entry:
+    facts = {key: getattr(info[key], "timestamp", lambda k=key: info[k])() for key in _VERSION_KEYS if key in info}
+    return Entry(path, info["size"], "\n".join(f"{key}={value}" for key, value in facts.items()))

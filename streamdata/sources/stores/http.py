@@ -1,0 +1,106 @@
+"""Files behind HTTP, read by ranges."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import requests
+import urllib3
+
+from streamdata.core.errors import StorageError, first_line
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.base import MAX_REQUESTS, Entry, PerProcess, Store
+from streamdata.sources.stores.retry import TransientError, failure_for, redact, replaced, retrying
+
+_LARGEST_WITHOUT_RANGES = 64 << 20  # each read of such a file starts at its first byte
+_PIECE_BYTES = 1 << 20
+
+
+def _session() -> requests.Session:
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MAX_REQUESTS))
+    return session
+
+
+def _body(reply: requests.Response) -> Iterator[bytes]:
+    while piece := reply.raw.read1(_PIECE_BYTES, decode_content=False):
+        yield piece
+
+
+def _served_range(reply: requests.Response) -> tuple[int, int | None]:
+    """Where the body starts within the file, and the file's size if the reply tells."""
+    if served := re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", reply.headers.get("Content-Range", "")):
+        return int(served[1] or 0), int(served[2]) if served[2] != "*" else None
+    length = reply.headers.get("Content-Length")
+    return 0, int(length) if length else None
+
+
+def _version(reply: requests.Response) -> str:
+    return (reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "").removeprefix("W/")
+
+
+class HttpStore(Store):
+    access_remedy = "Check the link, or send credentials with storage_options: {headers: {Authorization: ...}}."
+
+    def __init__(self, options: SourceOptions) -> None:
+        super().__init__(options)
+        self._session = PerProcess(_session)
+
+    def stat(self, path: str) -> Entry | None:
+        return retrying(lambda: self._measure(path), self.show(path), self.options.patience)
+
+    def _measure(self, path: str) -> Entry:
+        # Signed links refuse HEAD, so ask for one byte.
+        with self.get(path, path, 0, 1, self._headers()) as reply:
+            size = _served_range(reply)[1]
+            if size is None and reply.status_code == 200:
+                size = 0
+                for piece in _body(reply):
+                    if (size := size + len(piece)) > _LARGEST_WITHOUT_RANGES:
+                        break
+            if size is None or (reply.status_code == 200 and size > _LARGEST_WITHOUT_RANGES):
+                raise StorageError(
+                    f"{self.show(path)}: the server does not serve byte ranges, which a file over 64 MiB needs. "
+                    "Copy it to disk or to a bucket."
+                )
+            return Entry(path, size, _version(reply))
+
+    def walk(self, prefix: str, depth: int | None) -> Iterator[Entry]:
+        raise StorageError(f"{self.show(prefix)}: HTTP has no listings. Give a list of the files' URLs.")
+
+    def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
+        with self.get(file.path, file.path, start, stop, self._headers()) as reply:
+            yield from self.range_of(reply, file, start, stop)
+
+    def _headers(self) -> dict[str, str]:
+        return dict(self.options.storage_options.get("headers", {}))
+
+    @contextmanager
+    def get(self, path: str, url: str, start: int, stop: int, headers: dict[str, str]) -> Iterator[requests.Response]:
+        headers = {**headers, "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        try:
+            with self._session.get().get(url, headers=headers, stream=True, timeout=self.options.timeout) as reply:
+                if not reply.ok and (reply.status_code, start) != (416, 0):  # an empty file has no first byte
+                    raise failure_for(reply.status_code, reply.headers, self.show(path), self.access_remedy)
+                yield reply
+        except requests.exceptions.InvalidHeader:  # its message would quote the secret
+            raise StorageError(f"{self.show(path)}: a header or token holds a line break. Remove it.") from None
+        except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
+            raise StorageError(f"{self.show(path)}: {redact(first_line(error))}. Check the link.") from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
+            unreachable = bool(error.args) and isinstance(error.args[0], urllib3.exceptions.MaxRetryError)
+            raise TransientError(redact(str(error))[:300], unreachable=unreachable) from None
+
+    def range_of(self, reply: requests.Response, file: Entry, start: int, stop: int) -> Iterator[bytes]:
+        position, size = _served_range(reply)
+        if size not in {None, file.size} or (file.version and _version(reply) not in {"", file.version}):
+            raise replaced(self.show(file.path))
+        if position > start:
+            raise TransientError("the reply starts at another byte")
+        for piece in _body(reply):
+            if wanted := piece[max(0, start - position) : max(0, stop - position)]:
+                yield wanted
+            position += len(piece)
+            if position >= stop and reply.status_code == 200:
+                return

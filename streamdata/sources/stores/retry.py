@@ -1,0 +1,111 @@
+"""Telling a passing fault from a lasting one, and waiting out the first kind."""
+
+import random
+import re
+import time
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from streamdata.core.background import pause
+from streamdata.core.errors import StorageError
+from streamdata.core.log import logger
+
+T = TypeVar("T")
+
+_FIRST_DELAY_SECONDS = 0.05
+_LONGEST_DELAY_SECONDS = 15.0
+_SPEAK_UP_SECONDS = 5.0
+_FIRST_CONTACT_SECONDS = 20.0
+_jitter = random.SystemRandom()  # leaves the training script's seeded `random` alone
+
+
+class TransientError(Exception):
+    """A failure that may pass."""
+
+    def __init__(self, cause: str, *, retry_after: float = 0.0, unreachable: bool = False) -> None:
+        super().__init__(redact(cause))
+        self.retry_after, self.unreachable = retry_after, unreachable
+
+
+class MissingError(StorageError):
+    """There is no such file."""
+
+
+class DeniedError(StorageError):
+    """The credentials do not open this file."""
+
+
+def redact(text: str) -> str:
+    """Without the passwords and signatures that URLs carry."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", text)
+
+
+def failure_for(status: int, headers: Mapping[str, str], place: str, access_remedy: str) -> Exception:
+    """The error that an HTTP status stands for."""
+    if status in {408, 425, 429} or status >= 500:
+        return TransientError(f"HTTP {status}", retry_after=_retry_after(headers))
+    if status in {401, 403}:
+        return DeniedError(f"{place}: access denied (HTTP {status}). {access_remedy}")
+    if status in {404, 410}:
+        return MissingError(f"{place}: not found (HTTP {status}). Check the name; the file is missing or was removed.")
+    if status in {412, 416}:
+        return replaced(place)
+    return StorageError(f"{place}: the server refused the request (HTTP {status}). Check the address and options.")
+
+
+def replaced(place: str) -> StorageError:
+    return StorageError(
+        f"{place}: the file was changed or replaced after the run listed it. "
+        "Put the original back and resume, or start a new run on the new data."
+    )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    value = next((value for name, value in headers.items() if name.lower() == "retry-after"), "0")
+    try:
+        return float(value) if value.replace(".", "", 1).isdigit() else _seconds_until(value)
+    except ValueError:
+        return 0.0
+
+
+def _seconds_until(date: str) -> float:
+    return max(0.0, parsedate_to_datetime(date).timestamp() - time.time())
+
+
+class Backoff:
+    """Waits longer after each failure in a row, with jitter, until its patience is spent."""
+
+    def __init__(self, place: str, patience: float) -> None:
+        self._place, self._patience = place, patience
+        self.reset()
+
+    def reset(self) -> None:
+        self._since, self._failures, self._spoke = time.monotonic(), 0, False
+
+    def wait(self, failure: TransientError, patience: float | None = None) -> None:
+        waited = time.monotonic() - self._since
+        left = min(self._patience, patience or self._patience) - waited
+        if left <= 0 or failure.retry_after > left:
+            raise StorageError(
+                f"{self._place}: gave up after {self._failures + 1} tries in {waited:.0f} s ({failure}). "
+                "Check the network and the endpoint, or raise the source's patience."
+            ) from None
+        delay = min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2 ** min(self._failures, 20))
+        delay = min(left, failure.retry_after + _jitter.uniform(delay / 2, delay))
+        if waited + delay > _SPEAK_UP_SECONDS and not self._spoke:
+            self._spoke = True
+            logger.warning(f"{self._place}: {failure}. Retrying for up to {left:.0f} s more.")
+        self._failures += 1
+        pause(delay)
+
+
+def retrying(attempt: Callable[[], T], place: str, patience: float) -> T:
+    """For listing and opening. A host that cannot be reached at all is more likely mistyped than down."""
+    backoff = Backoff(place, patience)
+    while True:
+        try:
+            return attempt()
+        except TransientError as failure:
+            backoff.wait(failure, _FIRST_CONTACT_SECONDS if failure.unreachable else None)
