@@ -1,0 +1,1 @@
+"""Text to ids: one interface, its backends, and the masks of conversations."""

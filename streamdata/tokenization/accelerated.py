@@ -1,0 +1,175 @@
+"""Faster engines for a tokenizer.json, used only where they give the reference's ids.
+
+An engine must pass a probe at load. After that, any document that it might split differently goes to the reference.
+"""
+
+import importlib
+import os
+import unicodedata
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from streamdata.core.errors import first_line
+from streamdata.tokenization.base import Encoded
+
+if TYPE_CHECKING:
+    from streamdata.tokenization.reference import Backend
+
+# The engines' word caches never shrink and tell nothing of their size, so an instance is replaced when the process
+# has grown by this much under it.
+CACHE_BYTES = 160 << 20
+
+_FIRST_UNASSIGNED = 0x378
+_PROBE = (
+    "The quick brown fox doesn't jump; IT'S 12345678 o'clock, they'LL say, and we've 3.14159 or 1,000,000.",
+    "",
+    " ",
+    "  two leading, trailing  \n\n\n\ttabs\t\tand \r\n line ends \r \x0b\x0c\x1f\x85\xa0\u2028\u3000 end   ",
+    "def f(x):\n        return {'a': x**2, \"b\": [1,2]}  # --> https://example.com/a_b?c=d&e=%20\n\n",
+    "한국어 문장입니다. 日本語のテキスト、中文。Tiếng Việt, Ελληνικά, русский, العربية, हिन्दी, ไทย",
+    "naïve café ß ǅ İ ſ ½ ² ٣ 🙂 👩‍👩‍👧 🇰🇷 \ufeff\u200b\ufffd ▁word ▁▁ camelCaseHTTPServer",
+    "a" * 300 + " " * 70 + "=" * 130 + "\n" * 20 + "9" * 41,
+)
+
+
+class Engine(NamedTuple):
+    module: str
+    build: Callable[[Any, str], Any]
+    encode: Callable[[Any, list[str]], Encoded]
+
+
+def _gigatoken_encode(instance: Any, texts: list[str]) -> Encoded:
+    layout = instance.encode_batch(texts, parallel=False).layout  # lanes supply the threads
+    return Encoded(np.asarray(layout.content.data).view(np.int32), np.asarray(layout.offsets.data, dtype=np.int64))
+
+
+def _fastokens_encode(instance: Any, texts: list[str]) -> Encoded:
+    ids, offsets = instance.encode_batch_flat(texts)
+    return Encoded(np.frombuffer(ids, dtype=np.int32), np.frombuffer(offsets, dtype=np.int64))
+
+
+ENGINES = (
+    Engine("gigatoken", lambda module, definition: module.Tokenizer.from_json(definition), _gigatoken_encode),
+    Engine("fastokens", lambda module, definition: module.Tokenizer.from_json_str(definition), _fastokens_encode),
+)
+
+
+class _Instance:
+    def __init__(self, built: Any) -> None:
+        self.built = built
+        self._process, self._least_memory = psutil.Process(), 1 << 62
+
+    def overgrown(self) -> bool:
+        if self._process.pid != os.getpid():
+            self._process, self._least_memory = psutil.Process(), 1 << 62
+        memory = self._process.memory_info().rss
+        self._least_memory = min(self._least_memory, memory)
+        return memory - self._least_memory > CACHE_BYTES
+
+
+class Accelerated:
+    def __init__(self, backend: "Backend", engine: Engine) -> None:
+        self._backend, self._engine = backend, engine
+        self._module = importlib.import_module(engine.module)
+        self._idle = [self._build()]  # an instance serves one thread at a time
+        self._normalizers = set(_kinds(backend.parts.normalizer)) - {"Sequence", "Replace", "Prepend"}
+        self._doubtful = {flag: np.zeros(backend.vocab_size, dtype=bool) for flag in (True, False)}
+        for token in backend.parts.added_tokens:
+            fussy = token["lstrip"] or token["rstrip"] or token["single_word"]
+            self._doubtful[True][token["id"]] = fussy
+            self._doubtful[False][token["id"]] = fussy or token["special"]
+
+    def _build(self) -> _Instance:
+        return _Instance(self._engine.build(self._module, self._backend.definition))
+
+    def encode(self, texts: list[str], parse_special: bool) -> Encoded:
+        encoded, doubted = self._attempt(texts, parse_special)
+        if not doubted:
+            return encoded
+        exact = self._backend.encode([texts[i] for i in doubted], parse_special)
+        return encoded.replacing({i: exact.document(place) for place, i in enumerate(doubted)})
+
+    def _attempt(self, texts: list[str], parse_special: bool) -> tuple[Encoded, list[int]]:
+        """The engine's ids, and the documents for which they must not be used."""
+        if not texts:
+            return Encoded.of([]), []
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = self._build()
+        doubted = self._odd_unicode(texts)
+        try:
+            encoded = self._engine.encode(instance.built, texts)
+        except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
+            parts = [self._one(instance, text) for text in texts]
+            doubted += [i for i, ids in enumerate(parts) if ids is None]
+            encoded = Encoded.of([()] * len(texts)).replacing({i: p for i, p in enumerate(parts) if p is not None})
+        if not instance.overgrown():
+            self._idle.append(instance)
+        return encoded, sorted({*doubted, *encoded.holding(self._doubtful[parse_special])})
+
+    def _one(self, instance: _Instance, text: str) -> Any:
+        try:
+            return self._engine.encode(instance.built, [text]).ids
+        except (ValueError, RuntimeError):
+            return None
+
+    def _odd_unicode(self, texts: list[str]) -> list[int]:
+        """The libraries' Unicode tables differ in newer characters, and in how they normalize."""
+        return [i for i, text in enumerate(texts) if not text.isascii() and not self._safe(text)]
+
+    def _safe(self, text: str) -> bool:
+        if self._normalizers and not (self._normalizers == {"NFC"} and unicodedata.is_normalized("NFC", text)):
+            return False
+        points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+        return bool(_in_unicode_14().take(points[points >= _FIRST_UNASSIGNED]).all())
+
+    def passes_probe(self) -> bool:
+        added = [token["content"] for token in self._backend.parts.added_tokens]
+        some = dict.fromkeys(added[:24] + added[:: max(1, len(added) // 24)] + added[-24:])
+        texts = [*_PROBE, *(f"{token}a {token} b{token}{token}\n{token} \n c{token}" for token in some)]
+        encoded, doubted = self._attempt(texts, parse_special=True)
+        reference = self._backend.reference()  # one text at a time, as its thread pool does not survive a fork
+        return 0 not in doubted and all(
+            encoded.document(i).tolist() == reference.encode(text, add_special_tokens=False).ids
+            for i, text in enumerate(texts)
+            if i not in doubted
+        )
+
+
+def choose_accelerator(backend: "Backend") -> tuple[Accelerated | None, str]:
+    """The first engine that proves exact on this tokenizer, and the reason in words."""
+    reasons: list[str] = []
+    for engine in ENGINES:
+        try:
+            accelerated = Accelerated(backend, engine)
+            if accelerated.passes_probe():
+                return accelerated, "; ".join([f"{engine.module}, which matched the reference on a probe", *reasons])
+            reasons.append(f"{engine.module} differed from the reference on a probe")
+        except ImportError:
+            reasons.append(f"{engine.module} is not installed")
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
+            reasons.append(f"{engine.module} refused this tokenizer ({first_line(error):.80})")
+    return None, "; ".join(["the reference (tokenizers)", *reasons])
+
+
+def _kinds(normalizer: dict[str, Any] | None) -> list[str]:
+    if normalizer is None:
+        return []
+    return [normalizer["type"], *(kind for inner in normalizer.get("normalizers", ()) for kind in _kinds(inner))]
+
+
+@cache
+def _in_unicode_14() -> np.ndarray:
+    table = np.zeros(0x110000, dtype=bool)
+    for span in resources.files(__package__).joinpath("unicode14.txt").read_text().partition("\n")[2].split():
+        first, last = (int(point, 16) for point in span.split("-"))
+        table[first : last + 1] = True
+    return table

@@ -1,0 +1,157 @@
+"""The one interface that every tokenizer is used through."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from streamdata.core.chunks import Ids, Indices, offsets_of
+from streamdata.core.errors import ConfigError
+
+Span = tuple[int, int]
+
+# Part of every saved state's fingerprint: never change it.
+_FINGERPRINT_TEXT = "It's 2048 o'clock,  isn't  it?\n\n\tdef f(x): return x**2 # Ünïcode e\u0301 ﬁ 한국어 漢字 🙂 WORLD"
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts, end to end."""
+
+    ids: Ids
+    offsets: Indices
+
+    @classmethod
+    def of(cls, documents: Sequence[Sequence[int]]) -> "Encoded":
+        offsets = offsets_of(list(map(len, documents)))
+        return cls(np.fromiter(chain.from_iterable(documents), np.int32, int(offsets[-1])), offsets)
+
+    def document(self, index: int) -> Ids:
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    def holding(self, table: np.ndarray) -> list[int]:
+        """The documents with an id that `table` marks."""
+        if not len(self.ids) or not table[self.ids.min() : self.ids.max() + 1].any():
+            return []
+        found = np.searchsorted(self.offsets, np.flatnonzero(table.take(self.ids)), side="right") - 1
+        return list(dict.fromkeys(found.tolist()))
+
+    def replacing(self, documents: dict[int, Ids]) -> "Encoded":
+        if not documents:
+            return self
+        parts = [documents[i] if i in documents else self.document(i) for i in range(len(self.offsets) - 1)]
+        return Encoded(np.concatenate(parts), offsets_of(list(map(len, parts))))
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    eos_id: int | None
+    pad_id: int | None = None
+    bos_id: int | None = None
+    prefix: tuple[int, ...] = ()  # what the reference puts around a document by itself
+    suffix: tuple[int, ...] = ()
+    special: dict[str, int]  # control tokens, which text must not produce by accident
+    added: dict[str, int]  # every token that is matched whole before the text is split
+    template_variables: dict[str, Any]
+    chat_template: str | dict[str, str] | None = None
+
+    @abstractmethod
+    def _encode(self, texts: list[str], parse_special: bool) -> Encoded: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def spell(self, character: str) -> list[int]:
+        """The ids of one character in the middle of a word."""
+
+    @abstractmethod
+    def engine(self) -> str:
+        """Which code does the work, and why."""
+
+    def encode(self, texts: list[str], *, parse_special: bool = False) -> Encoded:
+        """The ids of each text, with nothing added."""
+        encoded = self._encode(texts, parse_special)
+        if parse_special:
+            return encoded
+        # Some vocabularies reach a control token as an ordinary piece, even with matching switched off.
+        holders = encoded.holding(self._is_special)
+        return encoded.replacing({i: self.spell_out(encoded.document(i), self.special) for i in holders})
+
+    def spell_out(self, ids: Ids, tokens: dict[str, int]) -> Ids:
+        """`ids` with each of `tokens` written as its characters."""
+        texts = {token_id: text for text, token_id in tokens.items()}
+        parts = (chain.from_iterable(map(self.spell, texts[i])) if i in texts else (i,) for i in ids.tolist())
+        return np.fromiter(chain.from_iterable(parts), np.int32)
+
+    def cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
+        """For each span of characters, the span of `ids` (from `parse_special`) that touches it."""
+        return cover_by_prefixes(lambda part: self.encode([part], parse_special=True).ids, text, ids, spans)
+
+    def token_id(self, token: str) -> int | None:
+        if token in self.added:
+            return self.added[token]
+        return self.vocabulary().get(token)
+
+    def require_eos(self, purpose: str) -> int:
+        if self.eos_id is None:
+            raise ConfigError(f"Tokenizer {self.name} has no EOS token, which {purpose}.")
+        return self.eos_id
+
+    @property
+    def padding_id(self) -> int:
+        return next(token_id for token_id in (self.pad_id, self.eos_id, 0) if token_id is not None)
+
+    @cached_property
+    def _is_special(self) -> np.ndarray:
+        return self.table_of(list(self.special.values()))
+
+    def table_of(self, ids: list[int]) -> np.ndarray:
+        table = np.zeros(self.vocab_size, dtype=bool)
+        table[ids] = True
+        return table
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what it does, not of its name or files, which differ between copies and library versions."""
+        vocabulary = sorted((token_id, token) for token, token_id in self.vocabulary().items())
+        facts = [vocabulary, self.encode([_FINGERPRINT_TEXT]).ids.tolist(), self.prefix, self.suffix, self.eos_id]
+        return f"{self.vocab_size} ids, {xxhash.xxh64_hexdigest(json.dumps([*facts, self.padding_id]).encode())}"
+
+
+def cover_by_prefixes(encode: Callable[[str], Ids], text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
+    """`Tokenizer.cover` without offsets: a position lies where the ids of the text before it stop agreeing."""
+
+    def agreeing(position: int) -> tuple[int, bool]:
+        before = encode(text[:position])
+        shared = min(len(before), len(ids))
+        differing = np.flatnonzero(before[:shared] != ids[:shared])
+        return (int(differing[0]), True) if len(differing) else (shared, False)
+
+    return [(agreeing(start)[0], sum(agreeing(stop))) for start, stop in spans]
+
+
+def wrap(encoded: Encoded, prefix: Sequence[int], *suffixes: Sequence[int]) -> Encoded:
+    """Put `prefix` before each document and each suffix after it, wherever it does not stand already."""
+    for tokens, at_start in [(prefix, True), *((suffix, False) for suffix in suffixes)]:
+        ids, offsets = encoded
+        if not len(tokens):
+            continue
+        edges = offsets[:-1] if at_start else offsets[1:]
+        present = np.diff(offsets) >= len(tokens)
+        for place, token in enumerate(tokens, 0 if at_start else -len(tokens)):
+            present[present] = ids[edges[present] + place] == token
+        added = np.array(tokens, dtype=np.int32)
+        parts = [added] * (2 * int((~present).sum()) + 1)
+        cuts = [0, *edges[~present].tolist(), len(ids)]
+        parts[::2] = [ids[start:stop] for start, stop in pairwise(cuts)]
+        encoded = Encoded(np.concatenate(parts), offsets + offsets_of(~present * len(tokens)))
+    return encoded

@@ -1,0 +1,80 @@
+"""From a name, a path or an object to a `Tokenizer`."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from streamdata.core.errors import ConfigError, first_line
+from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.byte_tokenizer import ByteTokenizer
+
+_REMEDY = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece .model file, or 'bytes'."
+
+
+def load_tokenizer(given: Any, *, accelerate: bool = True) -> Tokenizer:
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, str | os.PathLike):
+        name = os.path.expanduser(given)
+        if name != "bytes" and os.path.exists(name):
+            name = os.path.abspath(name)
+        tokenizer = _load_named(name, _stamp(Path(name)), accelerate)
+    else:
+        tokenizer = _adapt(given, getattr(given, "name_or_path", "") or type(given).__name__, accelerate, owned=False)
+    tokenizer.engine()  # chosen now, so that workers inherit the choice
+    return tokenizer
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    files = sorted(path.iterdir()) if path.is_absolute() and path.is_dir() else [path]
+    return tuple(file.stat().st_mtime_ns for file in files if file.exists())
+
+
+@lru_cache(maxsize=8)
+def _load_named(name: str, stamp: tuple[int, ...], accelerate: bool) -> Tokenizer:
+    if name == "bytes":
+        return ByteTokenizer()
+    path = Path(name)
+    if not path.exists() and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
+        raise ConfigError(f"Tokenizer {name}: there is no such file or folder. {_REMEDY}")
+    if path.is_file() and path.suffix.lower() != ".json":
+        from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
+
+        return SentencePieceTokenizer(path.read_bytes(), name)
+    if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
+        path = path.parent
+    try:
+        if path.is_file():
+            import tokenizers
+
+            loaded = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        else:
+            from transformers import AutoTokenizer
+
+            loaded = AutoTokenizer.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False)
+    except Exception as error:  # the libraries raise plain Exceptions
+        raise ConfigError(
+            f"Tokenizer {name} cannot be loaded: {first_line(error)}. {_REMEDY} A gated one needs `hf auth login`."
+        ) from None
+    if hasattr(loaded, "all_special_ids") and len(loaded) <= len(set(loaded.all_special_ids)) + 1:
+        raise ConfigError(f"Tokenizer {name} has no vocabulary: its tokenizer files are missing. {_REMEDY}")
+    return _adapt(loaded, name, accelerate, owned=True)
+
+
+def _adapt(given: Any, name: str, accelerate: bool, *, owned: bool) -> Tokenizer:
+    if hasattr(given, "serialized_model_proto"):
+        from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
+
+        return SentencePieceTokenizer(given.serialized_model_proto(), name)
+    from streamdata.tokenization.reference import FastTokenizer, SlowTokenizer
+
+    if hasattr(given, "encode_batch_fast"):
+        return FastTokenizer(given, name, None, accelerate=accelerate, owned=owned)
+    if not hasattr(given, "all_special_ids"):
+        raise ConfigError(f"A {type(given).__name__} is not a tokenizer of transformers or SentencePiece. {_REMEDY}")
+    if getattr(given, "is_fast", False):
+        fast = FastTokenizer(given.backend_tokenizer, name, given, accelerate=accelerate, owned=owned)
+        if fast.agrees_with(given):
+            return fast
+    return SlowTokenizer(given, name)

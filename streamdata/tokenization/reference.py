@@ -1,0 +1,202 @@
+"""Hugging Face tokenizers. Whatever these give is right by definition."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from streamdata.core.chunks import Ids
+from streamdata.core.errors import ConfigError
+from streamdata.tokenization.accelerated import Accelerated, choose_accelerator
+from streamdata.tokenization.base import Encoded, Span, Tokenizer
+
+_USUAL_EOS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]")
+_SAMPLES = ("Hello world.", " two  spaces\nand a line", "Ünï 한국어 12345")
+
+
+class _Model(msgspec.Struct):
+    dropout: float | None = None
+    unk_token: str | None = None
+    unk_id: int | None = None
+
+
+class _Definition(msgspec.Struct):
+    model: _Model
+    added_tokens: list[dict[str, Any]] = []
+    normalizer: dict[str, Any] | None = None
+    decoder: dict[str, Any] | None = None
+
+
+class Backend:
+    """Everything that is costly to build from a tokenizer.json, shared by all who use the same one."""
+
+    def __init__(self, definition: str) -> None:
+        self.definition = definition
+        self.parts = msgspec.json.decode(definition, type=_Definition)
+        self._built: dict[bool, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return backend_for, (self.definition,)
+
+    def reference(self, parse_special: bool = True) -> Any:
+        if parse_special not in self._built:
+            self.adopt(tokenizers.Tokenizer.from_str(self.definition), parse_special)
+        return self._built[parse_special]
+
+    def adopt(self, built: Any, parse_special: bool = True) -> None:
+        built.no_truncation()
+        built.no_padding()
+        built.encode_special_tokens = not parse_special
+        self._built.setdefault(parse_special, built)
+
+    def encode(self, texts: list[str], parse_special: bool) -> Encoded:
+        found = self.reference(parse_special).encode_batch_fast(texts, add_special_tokens=False)
+        return Encoded.of([encoding.ids for encoding in found])
+
+    @cached_property
+    def vocab_size(self) -> int:
+        added = (token["id"] + 1 for token in self.parts.added_tokens)
+        reference = self.reference()
+        size: int = max(reference.get_vocab_size(with_added_tokens=False), *added, 0)
+        dense = all(reference.id_to_token(i) is None for i in range(size, size + 1024))
+        return size if dense else max(reference.get_vocab().values()) + 1
+
+    @cached_property
+    def accelerator(self) -> tuple[Accelerated | None, str]:
+        return choose_accelerator(self)
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray | None:
+        """How many bytes of text each id stands for, where that is fixed."""
+        if (self.parts.decoder or {}).get("type") != "ByteLevel":
+            return None
+        lengths = np.zeros(self.vocab_size, dtype=np.int64)
+        for token, token_id in self.reference().get_vocab().items():
+            lengths[token_id] = len(token)
+        for added in self.parts.added_tokens:
+            lengths[added["id"]] = len(added["content"].encode())
+        return lengths
+
+
+@lru_cache(maxsize=8)
+def backend_for(definition: str) -> Backend:
+    return Backend(definition)
+
+
+class FastTokenizer(Tokenizer):
+    """A `tokenizers.Tokenizer`, bare or inside a transformers tokenizer."""
+
+    def __init__(self, built: Any, name: str, wrapper: Any, *, accelerate: bool, owned: bool) -> None:
+        self._backend, self._accelerate = backend_for(built.to_str()), accelerate
+        if owned:
+            self._backend.adopt(built)
+        model, added = self._backend.parts.model, self._backend.parts.added_tokens
+        if model.dropout:
+            raise ConfigError(f"Tokenizer {name} uses BPE dropout, so its ids are random. Set its dropout to null.")
+        self.name, self.vocab_size = name, self._backend.vocab_size
+        self.added = {token["content"]: token["id"] for token in added}
+        self.special = {
+            token["content"]: token["id"]
+            for token in added
+            if token["special"] and token["content"] != model.unk_token and token["id"] != model.unk_id
+        }
+        if wrapper is not None:
+            _adopt_facts(self, wrapper)
+            return
+        reference = self._backend.reference()
+        whole, bare = (reference.encode(_SAMPLES[0], add_special_tokens=flag).ids for flag in (True, False))
+        self.prefix, self.suffix = _surroundings(whole, bare, name)
+        self.eos_id = next((self.added[token] for token in _USUAL_EOS if token in self.added), None)
+        self.bos_id, self.pad_id = next(iter(self.prefix), None), self.added.get("<pad>", self.added.get("[PAD]"))
+        named = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        self.template_variables = {role: reference.id_to_token(i) for role, i in named.items() if i is not None}
+
+    def agrees_with(self, wrapper: Any) -> bool:
+        """Whether the wrapper leaves the work to its backend, as all but a few do."""
+        reference = self._backend.reference()
+        return all(
+            wrapper(text, add_special_tokens=False)["input_ids"] == reference.encode(text, add_special_tokens=False).ids
+            for text in _SAMPLES
+        )
+
+    def _encode(self, texts: list[str], parse_special: bool) -> Encoded:
+        accelerator = self._backend.accelerator[0] if self._accelerate else None
+        return (accelerator or self._backend).encode(texts, parse_special)
+
+    def cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
+        lengths = self._backend.byte_lengths
+        edges: Any = np.array(spans, dtype=np.int64).reshape(-1, 2)
+        if lengths is not None and self._spans_all_bytes(text, stops := np.cumsum(lengths[ids])):
+            starts = stops - lengths[ids]
+            if not text.isascii():
+                edges = np.array([[len(text[:edge].encode()) for edge in span] for span in spans]).reshape(-1, 2)
+        else:
+            offsets = self._backend.reference().encode(text, add_special_tokens=False).offsets
+            starts, stops = np.maximum.accumulate(np.array(offsets, dtype=np.int64).reshape(-1, 2)).T
+        first, last = np.searchsorted(stops, edges[:, 0], side="right"), np.searchsorted(starts, edges[:, 1])
+        return list(zip(first.tolist(), last.tolist(), strict=True))
+
+    def _spans_all_bytes(self, text: str, stops: np.ndarray) -> bool:
+        unchanged = self._backend.parts.normalizer is None or text.isascii()
+        return unchanged and len(stops) > 0 and int(stops[-1]) == (len(text) if text.isascii() else len(text.encode()))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.reference().decode(list(ids), skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.reference().get_vocab())
+
+    def spell(self, character: str) -> list[int]:
+        reference = self._backend.reference()
+        if self._backend.byte_lengths is not None:
+            return list(reference.encode(character, add_special_tokens=False).ids)
+        return [token.id for token in reference.model.tokenize(character)]
+
+    def engine(self) -> str:
+        return self._backend.accelerator[1] if self._accelerate else "the reference, as accelerate is off"
+
+
+class SlowTokenizer(Tokenizer):
+    """A transformers tokenizer that does its work in Python."""
+
+    def __init__(self, wrapper: Any, name: str) -> None:
+        self._wrapper, self.name = wrapper, name
+        self.vocab_size = max(self.vocabulary().values()) + 1
+        self.added = dict(wrapper.get_added_vocab())
+        named = zip(wrapper.all_special_tokens, wrapper.all_special_ids, strict=False)
+        self.special = {token: token_id for token, token_id in named if token_id != wrapper.unk_token_id}
+        _adopt_facts(self, wrapper)
+
+    def _encode(self, texts: list[str], parse_special: bool) -> Encoded:
+        options = {"add_special_tokens": False, "split_special_tokens": not parse_special, "verbose": False}
+        return Encoded.of([self._wrapper(text, **options)["input_ids"] for text in texts])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._wrapper.decode(list(ids)))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._wrapper.get_vocab())
+
+    def spell(self, character: str) -> list[int]:
+        return list(self._encode([character], parse_special=False).ids.tolist())
+
+    def engine(self) -> str:
+        return "the reference, in Python, as this tokenizer has no tokenizer.json to accelerate"
+
+
+def _adopt_facts(tokenizer: Tokenizer, wrapper: Any) -> None:
+    whole, bare = (wrapper(_SAMPLES[0], add_special_tokens=flag)["input_ids"] for flag in (True, False))
+    tokenizer.prefix, tokenizer.suffix = _surroundings(whole, bare, tokenizer.name)
+    tokenizer.eos_id = wrapper.sep_token_id if wrapper.eos_token_id is None else wrapper.eos_token_id
+    tokenizer.bos_id, tokenizer.pad_id = wrapper.bos_token_id, wrapper.pad_token_id
+    tokenizer.template_variables, tokenizer.chat_template = dict(wrapper.special_tokens_map), wrapper.chat_template
+
+
+def _surroundings(whole: list[int], bare: list[int], name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    for start in range(len(whole) - len(bare) + 1):
+        if whole[start : start + len(bare)] == bare:
+            return tuple(whole[:start]), tuple(whole[start + len(bare) :])
+    raise ConfigError(f"Tokenizer {name} changes a text's ids when it adds special tokens. Use another tokenizer.")
