@@ -1,0 +1,1 @@
+"""A file for each transform: its options model beside its stage."""

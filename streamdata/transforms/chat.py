@@ -1,0 +1,74 @@
+"""`chat`: conversations to ids, with labels on the answers only."""
+
+import datetime
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+from pydantic import Field
+
+from streamdata.core.chunks import Documents, Records
+from streamdata.core.cursor import Scope
+from streamdata.core.stage import Stage
+from streamdata.tokenization.answer_spans import UncertainMaskError
+from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.chat import ChatEncoder
+from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
+from streamdata.tokenization.conversations import BadConversationError, read_conversation
+from streamdata.transforms.tokenize import Encode, TokenizerOptions
+
+
+class ChatOptions(TokenizerOptions):
+    template: str | os.PathLike[str] | None = Field(
+        None, description="Jinja text, a file, or 'gemma'. Default: the tokenizer's own."
+    )
+    labels: Literal["all", "last"] = Field("all", description="Which answers are in the loss.")
+    column: str | None = Field(None, description="Where the conversation is; found if left out.")
+    variables: dict[str, Any] = Field({}, description="Further values for the template, such as enable_thinking.")
+    date: datetime.date = Field(datetime.date(2025, 1, 1), description="What a template takes for today.")
+
+
+@dataclass(frozen=True, eq=False)
+class Chat(Encode):
+    name = "chat"
+
+    options: ChatOptions
+    encoder: ChatEncoder
+    template_digest: str
+
+    @classmethod
+    def of(cls, source: Stage, tokenizer: Tokenizer, options: ChatOptions) -> "Chat":
+        sources = template_sources(tokenizer, None if options.template is None else os.fspath(options.template))
+        variables = tokenizer.template_variables | options.variables
+        templates = {name: ChatTemplate(text, variables, options.date) for name, text in sources.items()}
+        encoder = ChatEncoder(
+            tokenizer, templates, last_only=options.labels == "last", keep_rendered=options.template in {None, "gemma"}
+        )
+        return cls(source, tokenizer, options, encoder, xxhash.xxh32_hexdigest(ascii(sources).encode()))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"template": self.template_digest}
+
+    def apply(self, chunk: Records, scope: Scope) -> Documents:
+        kept, rendered = [], []
+        for position, record in enumerate(chunk.records):
+            try:
+                conversation = self.encoder.render(read_conversation(record, self.options.column))
+            except BadConversationError as error:
+                scope.reject(chunk.tags[position], "bad_conversation", str(error))
+            except TemplateRefusalError as error:
+                message = f"the chat template refuses it: {error}. Mend the record, or give another template."
+                scope.reject(chunk.tags[position], "template_refused", message)
+            except UncertainMaskError as error:
+                scope.reject(chunk.tags[position], "uncertain_mask", str(error))
+            else:
+                if any(stop > start for start, stop in conversation.answers):
+                    kept.append(position)
+                    rendered.append(conversation)
+                else:
+                    message = "the conversation has no answer to learn from. Add an assistant turn, or filter it out."
+                    scope.reject(chunk.tags[position], "no_answer", message)
+        (ids, offsets), labels = self.encoder.encode(rendered)
+        return Documents(chunk.tags[np.array(kept, dtype=np.int64)], offsets, {"input_ids": ids, "labels": labels})

@@ -1,0 +1,38 @@
+"""Reading a column of text, with a clear word on the records that lack it."""
+
+import re
+
+import numpy as np
+
+from streamdata.core.chunks import Records
+from streamdata.core.cursor import Scope
+from streamdata.sources.formats.shaping import missing_column
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def with_column(later: frozenset[str] | None, *columns: str) -> frozenset[str] | None:
+    return None if later is None else later | set(columns)
+
+
+def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[str]]:
+    """The records whose `column` is text, and those texts. Any other is a bad record."""
+    texts = [record.get(column) for record in chunk.records]
+    good = [i for i, text in enumerate(texts) if isinstance(text, str)]
+    if len(good) == len(texts):
+        return chunk, texts  # type: ignore[return-value]
+    for tag, record, text in zip(chunk.tags, chunk.records, texts, strict=True):
+        if column not in record:
+            remedy = "Name the right one with column=, or write it with format."
+            scope.reject(tag, "missing_column", missing_column(column, record, remedy))
+        elif not isinstance(text, str):
+            found = "null" if text is None else f"{text!r:.60}"
+            scope.reject(tag, "not_text", f"its '{column}' is {found}, not text. Mend it, or filter it out.")
+    return chunk.pick(np.array(good, dtype=np.int64)), [chunk.records[i][column] for i in good]
+
+
+def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:
+    """Files are mended as they are read; this is for text that a function or a `datasets` object made."""
+    mended = [_SURROGATE.sub("\ufffd", text) for text in texts]
+    scope.count_each(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "repair:lone_surrogate")
+    return mended

@@ -1,0 +1,77 @@
+"""`interleave` without weights: every record once, each input spread evenly over the whole."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from streamdata.core.cursor import Scope
+from streamdata.core.merge import merge
+from streamdata.core.options import Options
+from streamdata.core.stage import Kind, Output, Stage, State
+
+Weight = Annotated[float, Field(ge=0)]
+Schedule = dict[Annotated[int, Field(ge=0)], Weight]
+
+
+class InterleaveOptions(Options):
+    weights: dict[str, Weight | Schedule] | None = Field(
+        None, description="Each input's share: a number, or a mapping from step to the weight from there on."
+    )
+    by: Literal["tokens", "documents"] | None = Field(None, description="What the weights are shares of.")
+    until: Literal["first_exhausted", "all_exhausted"] | None = Field(
+        None, description="When a weighted mix without steps ends. Default: first_exhausted."
+    )
+
+    @model_validator(mode="after")
+    def _weights_need_a_unit(self) -> Self:
+        if self.weights is None and (self.by or self.until):
+            raise ValueError("by and until need weights; without weights every record comes once")
+        if self.weights is not None and self.by is None:
+            raise ValueError("say what the weights are shares of: by='tokens' or by='documents'")
+        for name, weight in (self.weights or {}).items():
+            if isinstance(weight, dict) and 0 not in weight:
+                raise ValueError(f"the schedule of '{name}' must begin at step 0")
+        for step, weights in self.phases():
+            if self.weights is not None and not any(weights):
+                raise ValueError(f"at step {step} every weight is 0; at least one must be above it")
+        return self
+
+    def phases(self) -> list[tuple[int, list[float]]]:
+        """Each step at which the weights change, with the weights in the order of the inputs' names."""
+        schedules = [w if isinstance(w, dict) else {0: w} for _, w in sorted((self.weights or {}).items())]
+        phases: list[tuple[int, list[float]]] = []
+        for step in sorted({step for schedule in schedules for step in schedule}):
+            weights = [schedule[max(s for s in schedule if s <= step)] for schedule in schedules]
+            if not phases or weights != phases[-1][1]:
+                phases.append((step, weights))
+        return phases
+
+
+@dataclass(frozen=True, eq=False)
+class Interleave(Stage):
+    name = "interleave"
+
+    names: tuple[str, ...]
+    streams: tuple[Stage, ...]
+
+    @property
+    def kind(self) -> Kind:
+        return self.streams[0].kind
+
+    @property
+    def inputs(self) -> tuple[Stage, ...]:
+        return self.streams
+
+    def with_inputs(self, inputs: tuple[Stage, ...]) -> Self:
+        return replace(self, streams=inputs)
+
+    def settings(self) -> dict[str, Any]:
+        return {"inputs": list(self.names)}
+
+    def paths(self, scope: Scope) -> list[tuple[str, ...]]:
+        """The names that key each input's randomness. Naming a lone input changes nothing."""
+        return [(*scope.lane.names, name) for name in self.names] if len(self.names) > 1 else [scope.lane.names]
+
+    def run(self, scope: Scope, state: State) -> Output:
+        return merge(scope, self.streams, self.paths(scope), state)

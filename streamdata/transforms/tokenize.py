@@ -1,0 +1,95 @@
+"""`tokenize`: a column of text to documents of ids."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, StrictInt
+
+from streamdata.core.chunks import Documents, Records
+from streamdata.core.cursor import Scope
+from streamdata.core.errors import ConfigError
+from streamdata.core.options import Options
+from streamdata.core.stage import Kind, PerItem
+from streamdata.tokenization.base import Tokenizer, wrap
+from streamdata.transforms.columns import texts_of, without_surrogates
+
+
+class TokenizerOptions(Options):
+    tokenizer: Any = Field(description="A Hub name, a folder, a tokenizer.json, a .model file, 'bytes', or an object.")
+    accelerate: bool = Field(True, description="Use a faster engine wherever it gives the same ids.")
+
+
+class TokenizeOptions(TokenizerOptions):
+    column: str = "text"
+    separator: StrictInt | str | Literal[False] | None = Field(
+        None, description="What ends each document: text, a token or an id. Default: EOS. False: nothing."
+    )
+    parse_special: bool = Field(False, description="Turn special-token strings in the text into their ids.")
+
+
+@dataclass(frozen=True, eq=False)
+class Encode(PerItem):
+    """A stage that turns records into documents."""
+
+    tokenizer: Tokenizer
+    options: TokenizerOptions
+
+    @property
+    def kind(self) -> Kind:
+        return "documents"
+
+    def settings(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.fingerprint} | self._own_options()
+
+    def summary(self) -> str:
+        options = "".join(f", {key}={value!r:.60}" for key, value in self._own_options().items())
+        return f"{self.name}({self.tokenizer.name!r}{options})"
+
+    def _own_options(self) -> dict[str, Any]:
+        return self.options.changed(leave_out={"tokenizer", "accelerate"})
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenize(Encode):
+    name = "tokenize"
+
+    options: TokenizeOptions
+    separator: tuple[int, ...]
+    keep_records: bool = False  # as the value `record`, for exporting text that was mixed by tokens
+
+    def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
+        return None if self.keep_records else frozenset({self.options.column})
+
+    def apply(self, chunk: Records, scope: Scope) -> Documents:
+        chunk, texts = texts_of(chunk, self.options.column, scope)
+        parse_special = self.options.parse_special
+        try:
+            encoded = self.tokenizer.encode(texts, parse_special=parse_special)
+        except (UnicodeError, TypeError, RuntimeError):  # each library's way of refusing half a surrogate pair
+            encoded = self.tokenizer.encode(without_surrogates(chunk, texts, scope), parse_special=parse_special)
+        ids, offsets = wrap(encoded, self.tokenizer.prefix, self.tokenizer.suffix, self.separator)
+        values = {"record": np.array(chunk.records, dtype=object)} if self.keep_records else {}
+        documents = Documents(chunk.tags, offsets, {"input_ids": ids}, values)
+        if (empty := documents.lengths == 0).any():
+            scope.drop(chunk.tags[empty], "empty")
+            return documents.pick(np.flatnonzero(~empty))
+        return documents
+
+
+def separator_ids(tokenizer: Tokenizer, separator: int | str | Literal[False] | None) -> tuple[int, ...]:
+    if separator is False or separator == "":
+        return ()
+    if separator is None:
+        return (tokenizer.require_eos("would separate the documents. Name another token with separator="),)
+    if isinstance(separator, int):
+        if not 0 <= separator < tokenizer.vocab_size:
+            raise ConfigError(f"tokenize.separator: id {separator} is outside the vocabulary of {tokenizer.name}.")
+        return (separator,)
+    if re.fullmatch(r"<\S+>|\[[A-Z]+\]", separator):
+        if (token_id := tokenizer.token_id(separator)) is None:
+            known = ", ".join(list(tokenizer.special)[:8])
+            raise ConfigError(f"tokenize.separator: {tokenizer.name} has no token {separator}. Use one of: {known}.")
+        return (token_id,)
+    return tuple(tokenizer.encode([separator], parse_special=True).ids.tolist())
