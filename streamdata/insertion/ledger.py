@@ -1,0 +1,128 @@
+"""The plan as a table that people keep: a row for each insertion."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from streamdata.core.errors import ConfigError, DataError, first_line
+from streamdata.insertion.plan import Plan
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+FORMAT_VERSION = 1
+_VERSION_KEY = b"streamdata.ledger"
+_ROWS_AT_ONCE = 1 << 18
+_LIKE_A_FORMULA = re.compile(r"^(?=\s*[=+\-@']|[\t\r])")
+
+
+def _schema() -> "pa.Schema":
+    import pyarrow as pa
+
+    numbers = dict.fromkeys(("item", "line", "repetition", "position", "length", "step"), pa.int64())
+    columns = {"experiment": pa.string(), **numbers, "hash": pa.string(), "placement": pa.string()}
+    return pa.schema(columns | {"overlap": pa.bool_()}, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+
+
+class Ledger:
+    """Where every insertion goes, in order of position. Iterating gives a dict for each."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for part in self._parts():
+            yield from part.to_pylist()
+
+    def __repr__(self) -> str:
+        return f"<Ledger of {len(self):,} insertions from {len(self._plan.experiments)} experiment(s)>"
+
+    def to_arrow(self) -> "pa.Table":
+        import pyarrow as pa
+
+        return pa.Table.from_batches(self._parts(), _schema())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as Parquet, CSV or JSONL, by the file's extension. The file appears whole or not at all."""
+        import pyarrow.csv
+        import pyarrow.parquet
+
+        target = Path(path)
+        kind, partial = _kind_of(target), target.with_name(f".{target.name}.partial")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                if kind == ".jsonl":
+                    file.writelines(msgspec.json.encode(row) + b"\n" for row in self)
+                else:
+                    writer = pyarrow.csv.CSVWriter if kind == ".csv" else pyarrow.parquet.ParquetWriter
+                    with writer(file, _schema()) as table:
+                        for part in self._parts(for_spreadsheets=kind == ".csv"):
+                            table.write_batch(part)
+            partial.replace(target)
+        except OSError as error:
+            raise ConfigError(f"{target} cannot be written: {error.strerror}. Choose another place.") from None
+
+    def _parts(self, *, for_spreadsheets: bool = False) -> Iterator["pa.RecordBatch"]:
+        import pyarrow as pa
+
+        plan, step_tokens = self._plan, self._plan.geometry.step_tokens
+        names = [_LIKE_A_FORMULA.sub("'", e.name) if for_spreadsheets else e.name for e in plan.experiments]
+        # The prefix keeps a spreadsheet from taking a hash for a number.
+        hashes = pa.array([f"x{digest:016x}" for digest in plan.hashes.tolist()], pa.string())
+        for start in range(0, len(plan), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            items, positions = plan.items[part], plan.positions[part]
+            experiments = plan.experiment_of[items]
+            columns = [
+                pa.array(names, pa.string()).take(experiments),
+                items - plan.first_items[experiments],
+                plan.lines[items],
+                plan.repetitions[part].astype(np.int64),
+                positions,
+                plan.lengths[items],
+                positions // step_tokens if step_tokens else pa.nulls(len(items), pa.int64()),
+                hashes.take(items),
+                pa.array(["overwrite", "boundary"]).take(plan.at_boundary[items].astype(np.int8)),
+                plan.overlapping[part],
+            ]
+            yield pa.record_batch(columns, schema=_schema())
+
+
+def read_ledger(path: Path) -> "pa.Table":
+    import pyarrow as pa
+    import pyarrow.compute
+    import pyarrow.csv
+    import pyarrow.json
+    import pyarrow.parquet
+
+    kind, schema = _kind_of(path), _schema()
+    try:
+        if kind == ".parquet":
+            table = pyarrow.parquet.read_table(path)
+        elif kind == ".jsonl":
+            options = pyarrow.json.ParseOptions(explicit_schema=schema)
+            table = pyarrow.json.read_json(path, parse_options=options) if path.stat().st_size else schema.empty_table()
+        else:
+            table = pyarrow.csv.read_csv(path, convert_options=pyarrow.csv.ConvertOptions(column_types=schema))
+            names = pyarrow.compute.replace_substring_regex(table["experiment"], "^'", "")
+            table = table.drop_columns("experiment").append_column("experiment", names)
+        if int((table.schema.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+            raise DataError(f"{path}: this ledger was written by a newer streamdata. Upgrade to read it.")
+        return table.select(schema.names).cast(schema)
+    except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+        raise DataError(f"{path} is not a ledger ({first_line(error)}). Give a file that `plan --out` wrote.") from None
+
+
+def _kind_of(path: Path) -> str:
+    if (kind := path.suffix.lower()) not in {".parquet", ".csv", ".jsonl"}:
+        raise ConfigError(f"{path}: a ledger is Parquet, CSV or JSONL. End its name in .parquet, .csv or .jsonl.")
+    return kind
