@@ -1,0 +1,1 @@
+"""Running a description: lanes, ranks, the loader and its state."""

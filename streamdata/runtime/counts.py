@@ -1,0 +1,33 @@
+"""The lanes' counters, arranged by source for people to read."""
+
+from typing import Any
+
+from streamdata.core.cursor import Counts
+from streamdata.runtime.run import Run
+
+SourceStats = dict[str, dict[str, Any]]
+
+
+def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
+    stats = {}
+    for source in run.sources:
+        prefix = f"{source.number}:"
+        own = {key.removeprefix(prefix): amount for key, amount in counts.items() if key.startswith(prefix)}
+        drops, repairs = (
+            {key.removeprefix(kind): int(amount) for key, amount in sorted(own.items()) if key.startswith(kind)}
+            for kind in ("drop:", "repair:")
+        )
+        records, delivered = int(own.get("records", 0)), int(own.get("delivered", 0))
+        kept = records + own.get("added", 0) - sum(drops.values())
+        # Reading runs ahead of delivery by a shuffle window, which for a small source is whole passes.
+        passes = own.get("passes", 0) * run.lanes / lanes_seen * (min(1, delivered / kept) if kept > 0 else 1)
+        stats[source.label] = {
+            "records": records,
+            "delivered": delivered,
+            "tokens": int(own.get("tokens", 0)),
+            "passes": float(f"{passes:.4g}"),
+            "drops": drops,
+            "repairs": repairs,
+            **({"shortfall": int(own["shortfall"])} if "shortfall" in own else {}),
+        }
+    return stats
