@@ -1,0 +1,154 @@
+"""Builds a pipeline from a config by calling its methods, and adds the file and line to whatever they refuse."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from streamdata.config import layers
+from streamdata.config.nodes import Node
+from streamdata.config.schema import TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
+from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean
+from streamdata.core.options import KeyPath, OptionError, Options
+from streamdata.pipeline import Pipeline
+from streamdata.sources.listing import absolute
+
+P = TypeVar("P", bound=Pipeline)
+
+_PATHS = {"path", "file", "terms_file"}
+_PATHS_OR_NAMES = {"tokenizer", "template", "tools"}
+_FILE_ENDINGS = (".json", ".jsonl", ".model", ".jinja", ".j2", ".txt")
+
+
+def build(
+    cls: type[P], path: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any], *, listed: bool = True
+) -> P:
+    """With `listed` off, the sources are not even looked for."""
+    root = layers.load(Path(path), overrides)
+    entries = _known_keys(root, (), ConfigFile)
+    for key, node in entries.items():
+        node.evaluate((key,))  # an unset variable shows before anything is fetched
+    pipeline = _Builder(cls, listed).mix(root, ())
+    for key, method in (("experiments", "inject"), ("training", "steps")):
+        if key in entries and not entries[key].is_null:
+            pipeline = _apply(pipeline, method, entries[key], (key,))
+    if "seed" in entries:
+        with _placed(entries["seed"], ("seed",), short_for="seed"):
+            pipeline = pipeline.with_seed(entries["seed"].evaluate(("seed",)))
+    try:
+        _ = pipeline._run.executable, pipeline._run.experiments and pipeline._run.geometry
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return pipeline
+
+
+class _Builder(Generic[P]):
+    def __init__(self, cls: type[P], listed: bool) -> None:
+        self._cls, self._listed = cls, listed
+
+    def mix(self, node: Node, keys: KeyPath) -> P:
+        entries = node.mapping(keys)
+        sources = entries["sources"].mapping((*keys, "sources")) if "sources" in entries else {}
+        if not sources:
+            raise node.at("sources").error((*keys, "sources"), "no sources are given. Add one: NAME: {path: FILES}.")
+        inputs = {name: self._entry(name, entry, (*keys, "sources", name)) for name, entry in sources.items()}
+        if len(inputs) == 1 and "mix" not in entries:
+            return _transformed(next(iter(inputs.values())), entries, keys)
+        where = (*keys, "mix" if "mix" in entries else "sources")
+        options = _arguments(entries["mix"].mapping(where), where) if "mix" in entries else {}
+        with _placed(node.at(where[-1]), where):
+            pipeline = self._cls._from_inputs(inputs, options)
+        return _transformed(pipeline, entries, keys)
+
+    def _entry(self, name: str, node: Node, keys: KeyPath) -> P:
+        if "sources" in node.mapping(keys):
+            _known_keys(node, keys, MixEntry)
+            return self.mix(node, keys)
+        entries = _known_keys(node, keys, FileEntry)
+        if "path" not in entries:
+            raise node.error(keys, "a source needs a path, or sources of its own.")
+        options = _arguments({key: value for key, value in entries.items() if key != "transforms"}, keys)
+        with _placed(node, keys):
+            pipeline = self._cls._from_source(options.pop("path"), options, name)
+        if self._listed:
+            with _placed(entries["path"], (*keys, "path")):
+                pipeline._run.prepare()
+        return _transformed(pipeline, entries, keys)
+
+
+def _known_keys(node: Node, keys: KeyPath, model: type[Options]) -> dict[str, Node]:
+    entries = node.mapping(keys)
+    for key, entry in entries.items():
+        if key not in model.model_fields:
+            hint = "List it under transforms." if key in TRANSFORMS else did_you_mean(key, model.model_fields)
+            raise entry.error((*keys, key), f"unknown key. {hint}")
+    return entries
+
+
+def _transformed(pipeline: P, entries: dict[str, Node], above: KeyPath) -> P:
+    listed = entries["transforms"].items((*above, "transforms")) if "transforms" in entries else []
+    for index, item in enumerate(listed):
+        keys = (*above, "transforms", index)
+        named = (
+            {item.value: Node("", item.file, item.line, plain=True)}
+            if isinstance(item.value, str)
+            else item.mapping(keys)
+        )
+        if len(named) != 1:
+            raise item.error(keys, "an entry holds one transform. Indent its options under it, or start another entry.")
+        ((name, node),) = named.items()
+        if name not in TRANSFORMS:
+            raise node.error((*keys, name), f"unknown transform. {did_you_mean(name, TRANSFORMS)}")
+        pipeline = _apply(pipeline, name, node, (*keys, name))
+    return pipeline
+
+
+def _apply(pipeline: P, method: str, node: Node, keys: KeyPath) -> P:
+    first = first_key(method)
+    short = not isinstance(node.value, dict) and not node.is_null
+    arguments = _arguments({first: node} if short else node.mapping(keys), keys, paths=method != "format")
+    if "fn" in arguments and node.folder not in sys.path:
+        sys.path.append(node.folder)  # for good: a spawned worker imports the function again
+    with _placed(node, keys, short_for=first if short else None):
+        TRANSFORMS[method].checked(method, arguments)
+        leading = [arguments.pop(first)] if first in arguments else []
+        result: P = getattr(pipeline, method)(*leading, **arguments)
+    return result
+
+
+def _arguments(entries: dict[str, Node], keys: KeyPath, *, paths: bool = True) -> dict[str, Any]:
+    """Plain values, with each relative path starting at the folder of the file that it is written in."""
+    arguments = {key: node.evaluate((*keys, key)) for key, node in entries.items()}
+    for key, node in entries.items() if paths else ():
+        value = arguments[key]
+        if key == "experiments" and isinstance(node.value, list):
+            arguments[key] = [
+                _arguments(item.value, (*keys, key, index)) if isinstance(item.value, dict) else value[index]
+                for index, item in enumerate(node.value)
+            ]
+        elif key in _PATHS:
+            paths_given = value if isinstance(value, list) else [value]
+            found = [absolute(path, node.folder) if path and isinstance(path, str) else path for path in paths_given]
+            arguments[key] = found if isinstance(value, list) else found[0]
+        elif key in _PATHS_OR_NAMES and isinstance(value, str) and _is_path(value, node.folder):
+            arguments[key] = absolute(value, node.folder)
+    return arguments
+
+
+def _is_path(value: str, folder: str) -> bool:
+    if value in {"bytes", "gemma", ""} or "{" in value:
+        return False
+    return value.startswith((".", "~")) or value.endswith(_FILE_ENDINGS) or os.path.exists(os.path.join(folder, value))
+
+
+@contextmanager
+def _placed(node: Node, keys: KeyPath, short_for: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        faults = [(path[1:] if path[:1] == (short_for,) else path, message) for path, message in error.faults]
+        raise ConfigError("\n".join(str(node.at(*path).error((*keys, *path), text)) for path, text in faults)) from None
+    except StreamDataError as error:
+        raise type(error)(str(node.error(keys, str(error)))) from None

@@ -1,0 +1,80 @@
+"""The shape of a config file. A transform is the `Stream` method of its name, checked by that method's own model."""
+
+from typing import Any
+
+from pydantic import Field, create_model
+
+from streamdata.core.options import Options
+from streamdata.insertion.experiments import InjectOptions
+from streamdata.runtime.run import DEFAULT_SEED, Steps
+from streamdata.sources.options import SourceOptions
+from streamdata.transforms.chat import ChatOptions
+from streamdata.transforms.filter import FilterOptions
+from streamdata.transforms.format import FormatOptions
+from streamdata.transforms.functions import FunctionOptions
+from streamdata.transforms.holdout import HoldoutOptions
+from streamdata.transforms.interleave import InterleaveOptions
+from streamdata.transforms.multiply import MultiplyOptions
+from streamdata.transforms.pack import PackOptions, PadOptions
+from streamdata.transforms.shuffle import ShuffleOptions
+from streamdata.transforms.take import TakeOptions
+from streamdata.transforms.tokenize import TokenizeOptions
+
+TRANSFORMS: dict[str, type[Options]] = {
+    "filter": FilterOptions,
+    "map": FunctionOptions,
+    "flat_map": FunctionOptions,
+    "format": FormatOptions,
+    "holdout": HoldoutOptions,
+    "take": TakeOptions,
+    "sample": TakeOptions,
+    "multiply": MultiplyOptions,
+    "shuffle": ShuffleOptions,
+    "tokenize": TokenizeOptions,
+    "chat": ChatOptions,
+    "pack": PackOptions,
+    "pad": PadOptions,
+    "inject": InjectOptions,
+    "steps": Steps,
+}
+
+
+def first_key(transform: str) -> str:
+    """The option that a scalar or a list stands for."""
+    return next(iter(TRANSFORMS[transform].model_fields))
+
+
+def _short_or_full(model: type[Options]) -> Any:
+    first = next(iter(model.model_fields.values()))
+    short = str if first.annotation is Any else first.rebuild_annotation()
+    return (short | model | None, None)
+
+
+_fields: dict[str, Any] = {name: _short_or_full(model) for name, model in TRANSFORMS.items()}
+Transform: Any = create_model("Transform", __base__=Options, **_fields)
+
+
+class FileEntry(SourceOptions):
+    path: str | list[str] = Field(description="A file, pattern, folder or URL. Relative to this config's folder.")
+    tokenizer: str | None = Field(None, description="Of token shards: supplies EOS, decoding and the vocabulary.")
+    transforms: list[Transform | str] = Field([])
+
+
+class MixEntry(Options):
+    sources: dict[str, "FileEntry | MixEntry"] = Field(min_length=1, description="Interleaved, in order of name.")
+    mix: InterleaveOptions | None = None
+    transforms: list[Transform | str] = Field([], description="Applied after the sources are interleaved.")
+
+
+class ConfigFile(MixEntry):
+    include: str | list[str] = Field([], description="Configs that this one adds to.")
+    seed: int = DEFAULT_SEED
+    training: Steps | None = None
+    experiments: InjectOptions | None = None
+
+
+def json_schema() -> dict[str, Any]:
+    schema = ConfigFile.model_json_schema()
+    schema["title"], schema["$schema"] = "streamdata config", "https://json-schema.org/draft/2020-12/schema"
+    schema.pop("required")  # an included file may supply the sources
+    return schema

@@ -1,0 +1,118 @@
+"""`Stream`: a description that torch can iterate."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+from streamdata.core.errors import ConfigError
+from streamdata.core.log import launched_as
+from streamdata.pipeline import Pipeline
+from streamdata.runtime.iteration import StreamIterator, called_by_accelerate, iterate
+from streamdata.runtime.loader import Loader, LoaderOptions, checked_epoch
+from streamdata.runtime.sharding import Shard, Tail, check_layout
+
+if TYPE_CHECKING:
+    import datasets
+
+
+class Stream(Pipeline, IterableDataset[dict[str, Any]]):
+    """An immutable, picklable description of data. Start one with `source`, `interleave` or `from_config`."""
+
+    _group: Any = None
+    _sent_by_accelerate = False
+
+    def shard(
+        self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail = "repeat"
+    ) -> Self:
+        """Every `world_size`-th row from the `rank`-th on.
+
+        Without those two they come from `group` (the data-parallel group), torch.distributed or torchrun's
+        environment. `tail` evens out a finite stream's last round: `"repeat"`, `"pad"` or `"drop"`.
+        """
+        if self._shard is not None:
+            raise ConfigError("The stream is already sharded, and sharding it twice would lose rows. Remove one shard.")
+        if (rank is None) != (world_size is None):
+            raise ConfigError("shard: give both rank and world_size, or neither to ask torch.distributed.")
+        if rank is None:
+            rank, world_size = launched_as() if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        sharded = copy.copy(self)
+        sharded._shard = Shard.checked("shard", {"rank": rank, "world_size": world_size, "tail": tail})
+        sharded._group = group
+        check_layout(self._run, sharded._shard)
+        return sharded
+
+    def with_epoch(self, epoch: int) -> Self:
+        """The same records in the order of another epoch."""
+        changed = copy.copy(self)
+        changed._epoch = checked_epoch(epoch)
+        return changed
+
+    def loader(self, batch_size: int = 1, *, group: Any = None, **options: Any) -> Loader:
+        """Batches for this rank, prefetched and resumable. It shards the stream unless that is done.
+
+        Options: `num_workers` (processes; 0 runs the lanes on threads), `prefetch_factor`, `pin_memory`, `drop_last`,
+        `padding_free` (FlashAttention's flat batch), `collate_fn`, `audit` (a folder) and `multiprocessing_context`.
+        """
+        checked = LoaderOptions.checked("loader", {"batch_size": batch_size, **options})
+        stream = self.shard(group=group) if self._shard is None else self
+        return Loader(stream._run, stream._shard or Shard(), stream._epoch, checked, group or stream._group)
+
+    def to_hf(self) -> "datasets.IterableDataset":
+        """A `datasets.IterableDataset` of the same records. Tensors become lists."""
+        import datasets
+        from datasets.iterable_dataset import ExamplesIterable
+
+        # `from_generator` would pickle and hash the whole stream, tokenizer included, only to name a cache.
+        return datasets.IterableDataset(ExamplesIterable(_numbered_examples, {"stream": self}))
+
+    def __iter__(self) -> StreamIterator:
+        return iterate(self._run, self._shard, self._epoch, sent_by_accelerate=self._sent_by_accelerate)
+
+    def __len__(self) -> int:
+        if self._run.steps is None:
+            raise TypeError("A stream without steps has no known length.")
+        return self._run.steps.rows // (self._shard or Shard()).world_size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A process group cannot be pickled, and a spawned worker cannot see who started it.
+        return {**self.__dict__, "_group": None, "_sent_by_accelerate": called_by_accelerate()}
+
+
+def _numbered_examples(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
+    tensors = stream._run.root.kind != "records"
+    for number, item in enumerate(StreamIterator(stream._run, stream._shard or Shard(), stream._epoch)):
+        yield number, {name: value.tolist() for name, value in item.items()} if tensors else item
+
+
+def source(data: Any, **options: Any) -> Stream:
+    """Records from files (a path, pattern, folder or URL, or a list), a Hub data set, or a `datasets` object.
+
+    The files are listed now, and none is read until the stream is iterated. Common options are `records` (a path into
+    nested JSON), `format`, `storage_options`, `on_error`, and `config`, `split` and `revision` for the Hub.
+    """
+    stream = Stream._from_source(data, options)
+    stream._run.prepare()
+    return stream
+
+
+def interleave(inputs: Mapping[str, Stream], **options: Any) -> Stream:
+    """Mix named streams: every record once, each input spread evenly over the whole.
+
+    With `weights=` and `by=` (`"tokens"` or `"documents"`) the shares are fixed instead. A weight may be a schedule
+    from step to weight. `until=` is `"first_exhausted"` or `"all_exhausted"`; under `steps` each input cycles.
+    """
+    return Stream._from_inputs(inputs, options)
