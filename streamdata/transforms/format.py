@@ -1,14 +1,11 @@
 """`format`: writes a record's `text` or `messages` from Jinja templates."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Annotated, Any, Self
 
 import jinja2
-import jinja2.meta
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import AfterValidator, Field, model_validator
 
 from streamdata.core.chunks import Record, Records
@@ -16,36 +13,14 @@ from streamdata.core.cursor import Scope
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.options import Options
 from streamdata.core.stage import PerItem
-from streamdata.transforms.particles import particle, with_particle
+from streamdata.transforms.templates import RENDER_ERRORS, compiled, names_in
 
 _WHOLE_RECORD = "record"  # for columns whose names are not identifiers
 
 
-def _no_nulls(value: Any) -> Any:
-    if value is None:
-        raise jinja2.UndefinedError("a value is null (write `{{ name or '' }}` if that is allowed)")
-    return value
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_no_nulls
-    )
-    environment.filters |= {"particle": particle, "with_particle": with_particle}
-    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
-    del environment.filters["random"], environment.globals["lipsum"]  # they would break the one stream
-    return environment
-
-
-@lru_cache(maxsize=256)
-def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source)
-
-
 def _compiles(source: str) -> str:
     try:
-        _compile(source)
+        compiled(source)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
     return source
@@ -73,18 +48,23 @@ class Alternative(Options):
     def sources(self) -> list[str]:
         return [self.template or ""] + [text for turn in self.messages or () for text in (turn.role, turn.content)]
 
-    def render(self, record: Record) -> Record:
+    @property
+    def usual_column(self) -> str:
+        return "text" if self.messages is None else "messages"
+
+    def render(self, record: Record) -> Any:
         values = {_WHOLE_RECORD: record, **record}
         if self.messages is None:
-            return {**record, "text": _compile(self.template or "").render(values)}
-        turns = [(_compile(turn.role), _compile(turn.content)) for turn in self.messages]
-        return {**record, "messages": [{"role": r.render(values), "content": c.render(values)} for r, c in turns]}
+            return compiled(self.template or "").render(values)
+        turns = [(compiled(turn.role), compiled(turn.content)) for turn in self.messages]
+        return [{"role": role.render(values), "content": content.render(values)} for role, content in turns]
 
 
 class FormatOptions(Options):
     template: Template | None = Field(None, description="Writes text.")
     messages: list[Turn] | None = Field(None, min_length=1, description="Writes messages.")
     one_of: list[Alternative] | None = Field(None, min_length=1, description="One is drawn for each record and pass.")
+    column: str | None = Field(None, min_length=1, description="Where to write. Default: text, or messages.")
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -109,10 +89,10 @@ class Format(PerItem):
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         alternatives = self.options.alternatives()
-        read = {name for one in alternatives for source in one.sources() for name in _variables(source)}
+        read = {name for one in alternatives for source in one.sources() for name in names_in(source)}
         if later is None or _WHOLE_RECORD in read:
             return None
-        written = {"text" if one.messages is None else "messages" for one in alternatives}
+        written = {self.options.column or one.usual_column for one in alternatives}
         return (later - written if len(written) == 1 else later) | read
 
     def apply(self, chunk: Records, scope: Scope) -> Records:
@@ -123,15 +103,12 @@ class Format(PerItem):
         chosen = np.searchsorted(edges[:-1], lots * edges[-1], side="right").tolist()
         kept, records = [], []
         for position, (record, choice) in enumerate(zip(chunk.records, chosen, strict=True)):
+            one = alternatives[choice]
             try:
-                records.append(alternatives[choice].render(record))
+                records.append({**record, self.options.column or one.usual_column: one.render(record)})
                 kept.append(position)
-            except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-                message = f"format failed: {error}. The record's columns are: {', '.join(record)}. Mend the template."
+            except RENDER_ERRORS as error:
+                columns = ", ".join(map(str, record))
+                message = f"format failed: {error}. The record's columns are: {columns}. Mend the template."
                 scope.reject(chunk.tags[position], "format_failed", message)
         return Records(chunk.tags[kept], records)
-
-
-@lru_cache(maxsize=256)
-def _variables(source: str) -> set[str]:
-    return jinja2.meta.find_undeclared_variables(_environment().parse(source))
