@@ -35,6 +35,7 @@ from streamdata.transforms.pack import BestFit, Pack, PackOptions, Pad, PadOptio
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
 from streamdata.transforms.take import Sample, Take, TakeOptions
 from streamdata.transforms.tokenize import Tokenize, TokenizeOptions, separator_ids
+from streamdata.transforms.tool_calls import ToolCalls, ToolCallsOptions
 from streamdata.transforms.weighted import Weighted
 
 _ORDER = (
@@ -164,6 +165,16 @@ class Pipeline:
         stage = self._input("chat", "records")
         checked = ChatOptions.checked("chat", {"tokenizer": tokenizer, **options})
         return self._with(root=Chat.of(stage, load_tokenizer(tokenizer, accelerate=checked.accelerate), checked))
+
+    def tool_calls(self, tokenizer: Any, **options: Any) -> Self:
+        """Turn `history` into `input_ids` and `role_ids`, with a `decision_label` and a `tool_name_label`.
+
+        `tools=` fixes the tool ids: names or OpenAI-format tools (numbered in sorted order), a mapping from name to
+        id, or a saved one. Beyond `max_seq_len=` the oldest tokens go, or the newest with `truncate="right"`.
+        """
+        stage = self._input("tool_calls", "records")
+        checked = ToolCallsOptions.checked("tool_calls", {"tokenizer": tokenizer, **options})
+        return self._with(root=ToolCalls.of(stage, load_tokenizer(tokenizer, accelerate=checked.accelerate), checked))
 
     def pack(self, length: int, **options: Any) -> Self:
         """Rows of `length` tokens, with `input_ids` and unshifted `labels`.

@@ -19,6 +19,7 @@ from streamdata.transforms.pack import PackOptions, PadOptions
 from streamdata.transforms.shuffle import ShuffleOptions
 from streamdata.transforms.take import TakeOptions
 from streamdata.transforms.tokenize import TokenizeOptions
+from streamdata.transforms.tool_calls import ToolCallsOptions
 
 TRANSFORMS: dict[str, type[Options]] = {
     "filter": FilterOptions,
@@ -32,6 +33,7 @@ TRANSFORMS: dict[str, type[Options]] = {
     "shuffle": ShuffleOptions,
     "tokenize": TokenizeOptions,
     "chat": ChatOptions,
+    "tool_calls": ToolCallsOptions,
     "pack": PackOptions,
     "pad": PadOptions,
     "inject": InjectOptions,
