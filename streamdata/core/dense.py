@@ -25,7 +25,7 @@ class Dense:
         dense = cls.blank(lengths, length, padding_id, isolate=isolate)
         filled = np.arange(length) < lengths[:, None]
         for name, array in flat.items():
-            dense.fields[name][filled] = array
+            dense.fields.setdefault(name, np.zeros(filled.shape, np.int32))[filled] = array
         return dense
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Adapters for training frameworks, imported on first use."""
