@@ -50,7 +50,7 @@ def _nothing_opened() -> tuple[threading.Lock, _Opened]:
 class FileCatalog(Catalog):
     def __init__(self, files: Sequence[tuple[Store, Entry]], reading: Reading) -> None:
         self._files, self._reading = files, reading
-        self._names = names_below_root([store.show(entry.path) for store, entry in files])
+        self._names = names_below_root([store.name(entry.path) for store, entry in files])
         self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)
         tiny = len(files) <= _OPEN_LAYOUTS and self.sizes.sum() <= SMALL_FILE_BYTES
         self.remote = any(store.remote for store, _ in files) and not tiny

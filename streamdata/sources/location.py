@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
+from streamdata.core.background import flat_ahead
 from streamdata.core.errors import ConfigError
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
@@ -14,10 +15,13 @@ from streamdata.sources.listing import absolute, list_files, scheme_of, store_fo
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import redact
 
+_LOOKUPS_AT_ONCE = 16
+
 
 class Location:
     def __init__(self, data: Any, reading: Reading, commits: dict[str, str] | None = None) -> None:
-        self.reading = reading
+        self._given = reading
+        self.reading = reading  # a Hub data set's card may add to it, once listed
         self.commits = dict(commits or {})  # of the Hub repositories, once listed
         self._dataset = _as_dataset(data, reading.options.split)
         self._paths = [] if self._dataset is not None else _as_paths(data)
@@ -25,7 +29,7 @@ class Location:
     def at_commits(self, commits: dict[str, str]) -> "Location":
         """The same Hub repositories as they were at these commits."""
         wanted = {repo: commits.get(repo, commit) for repo, commit in self.commits.items()}
-        return self if wanted == self.commits else Location(self._paths, self.reading, wanted)
+        return self if wanted == self.commits else Location(self._paths, self._given, wanted)
 
     def __str__(self) -> str:
         if self._dataset is not None:
@@ -43,19 +47,25 @@ class Location:
             indexed = hasattr(self._dataset, "__len__")
             return TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
         options = self.reading.options
+        roots = [_root_of(path) for path in self._paths]
+        _refuse_two_revisions(roots)
         stores: dict[str, Store] = {}
-        files: list[tuple[Store, Entry]] = []
-        for path in self._paths:
-            root = _root_of(path)
-            store = stores[root] = stores.get(root) or store_for(path, options, self.commits)
-            if scheme_of(path) == "hf" and root == path.rstrip("/") and path.startswith("hf://datasets/"):
-                return self._hub_dataset(store)
+        for path, root in zip(self._paths, roots, strict=True):
+            stores[root] = stores.get(root) or store_for(path, options, self.commits)
+            if root == path.rstrip("/") and path.startswith("hf://datasets/"):
+                return self._hub_dataset(stores[root])
             if options.config or (options.revision and scheme_of(path) != "hf"):
                 raise ConfigError(f"{self}: config and revision belong to hf://datasets/ORG/NAME. Remove them.")
-            found = list_files(store, path)
-            if options.split and not all(options.split in entry.path for entry in found):
-                raise ConfigError(f"{self}: split does not choose among plain files. Name the files in the path.")
-            files += [(store, entry) for entry in found]
+
+        def listed(i: int) -> Iterator[list[tuple[Store, Entry]]]:
+            store = stores[roots[i]]
+            yield [(store, entry) for entry in list_files(store, self._paths[i])]
+
+        # Each URL costs a round trip, except on the Hub, where a folder is listed once.
+        slow = len(roots) > 1 and all(scheme_of(root) not in {"file", "hf"} for root in stores)
+        files = [file for found in flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow) for file in found]
+        if options.split and not all(options.split in entry.path for _, entry in files):
+            raise ConfigError(f"{self}: split does not choose among plain files. Name the files in the path.")
         return FileCatalog(files, self.reading)
 
     def _hub_dataset(self, store: Store) -> Catalog:
@@ -64,7 +74,16 @@ class Location:
 
         if len(self._paths) > 1:
             raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
-        return hub_datasets.resolve(cast(HubStore, store), self.reading)
+        catalog, self.reading = hub_datasets.resolve(cast(HubStore, store), self._given)
+        return catalog
+
+
+def _refuse_two_revisions(roots: list[str]) -> None:
+    """A state keeps one commit for each repository of a source."""
+    seen: dict[str, str] = {}
+    for root in roots:
+        if root.startswith("hf://") and (first := seen.setdefault(root.partition("@")[0], root)) != root:
+            raise ConfigError(f"{first} and {root} are in one list. Make each revision a source, and interleave.")
 
 
 def _root_of(path: str) -> str:

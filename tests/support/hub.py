@@ -7,7 +7,6 @@ served in place and data by a redirect to a signed link on another host.
 import functools
 import hashlib
 import importlib
-import inspect
 import json
 import multiprocessing
 import os
@@ -15,10 +14,10 @@ import re
 import sys
 import uuid
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import pytest
 import yaml
 
 from tests.support.proxy import Proxy
@@ -175,9 +174,9 @@ def _run(module, name, arguments):
     assert set(hub.unknown) <= {"/api/agent-harnesses"}, hub.unknown  # huggingface_hub's own, and optional
 
 
-@contextmanager
-def hub_process(home):
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (str(home),))
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (str(tmp_path_factory.mktemp("hf")),))
     process = pool.submit(os.getpid).result()
     try:
         yield pool
@@ -193,5 +192,4 @@ def with_hub(test):
     def forwarded(hub, **arguments):
         hub.submit(_run, test.__module__, test.__name__, arguments).result()
 
-    assert "hub" in inspect.signature(test).parameters
     return forwarded

@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import botocore.session
@@ -25,6 +26,9 @@ class S3:
         self.options = {"endpoint_url": endpoint}
         self.client = botocore.session.get_session().create_client("s3", endpoint_url=endpoint)
 
+    def __reduce__(self):
+        return _connected, (self.endpoint, self.kind)
+
     def bucket(self):
         name = f"test-{uuid.uuid4().hex[:12]}"
         self.client.create_bucket(Bucket=name)
@@ -37,6 +41,11 @@ class S3:
             if path.is_file():
                 self.client.put_object(Bucket=bucket, Key=path.relative_to(folder).as_posix(), Body=path.read_bytes())
         return f"s3://{bucket}"
+
+
+@cache
+def _connected(endpoint, kind):
+    return S3(endpoint, kind)
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+import socket
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
@@ -95,3 +97,11 @@ class FileServer(Server):
         data = path.read_bytes()
         headers = {"ETag": etag_of(data)} | self.headers
         return ranged(data, request, headers) if self.ranges else Reply(200, headers, data)
+
+
+@contextmanager
+def unused_url():
+    """An address that refuses connections, held so that no other server can take it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"

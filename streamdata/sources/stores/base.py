@@ -71,6 +71,10 @@ class Store(ABC):
     def show(self, path: str) -> str:
         return redact(path)
 
+    def name(self, path: str) -> str:
+        """The path with its file names as a mirror on disk would spell them."""
+        return self.show(path)
+
     def read(self, file: Entry, start: int, stop: int) -> bytes:
         parts: list[bytes] = []
         position, stop = start, min(stop, file.size)
@@ -85,12 +89,13 @@ class Store(ABC):
                 if position == before:
                     raise TransientError("the reply was empty")
                 backoff.reset()
+                request_bytes *= 2
             except TransientError as failure:
                 if position > before:
                     backoff.reset()
                     continue
                 backoff.wait(failure)
-                if not failure.unreachable and not str(failure).startswith("HTTP"):
+                if not failure.unreachable and not failure.answered:
                     # A link that keeps breaking early can take the first bytes with it; shorter replies get through.
                     request_bytes = max(_SMALLEST_REQUEST, request_bytes // 2)
         return b"".join(parts)

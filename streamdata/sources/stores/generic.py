@@ -1,6 +1,7 @@
 """Any other file system that fsspec knows."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import fsspec
@@ -13,6 +14,7 @@ from streamdata.sources.stores.retry import DeniedError, MissingError, Transient
 T = TypeVar("T")
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "updated", "last_modified", "created")
+_SECRET_NAME = re.compile(r"secret|token|pass|key|credential|authorization|connection_string", re.IGNORECASE)
 
 
 class FsspecStore(Store):
@@ -27,7 +29,7 @@ class FsspecStore(Store):
         except ImportError as error:
             raise ConfigError(f"{self.show(self._url)}: a package is missing. {first_line(error)}.") from None
         except (ValueError, TypeError, OSError) as error:
-            cause = redact(first_line(error))
+            cause = self._quote(error)
             raise ConfigError(f"{self.show(self._url)}: {cause}. Check the address and storage_options.") from None
 
     def _attempt(self, path: str, call: Callable[[Any], T]) -> T:
@@ -39,10 +41,17 @@ class FsspecStore(Store):
         except PermissionError:
             raise DeniedError(f"{self.show(path)}: access denied. Check the credentials in storage_options.") from None
         except Exception as error:  # each backend has its own errors for a bad network
-            raise TransientError(first_line(error), unreachable=True) from None
+            raise TransientError(self._quote(error), unreachable=True) from None
+
+    def _quote(self, error: Exception) -> str:
+        """A backend's message, which may repeat the options that it was given."""
+        text = str(error)
+        for secret in _secrets(self.options.storage_options):
+            text = text.replace(secret, "***")
+        return redact(first_line(Exception(text or type(error).__name__)))
 
     def _list(self, path: str, call: Callable[[Any], T]) -> T:
-        return retrying(lambda: self._attempt(path, call), self.show(path), self.options.patience)
+        return retrying(lambda: self._attempt(path, call), self.show(path), self.options)
 
     def stat(self, path: str) -> Entry | None:
         try:
@@ -70,6 +79,15 @@ class FsspecStore(Store):
         if now.size != file.size or any(since.get(key, value) != value for key, value in then.items()):
             raise replaced(self.show(file.path))
         yield data
+
+
+def _secrets(options: Mapping[str, Any], inherited: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        secret = inherited or _SECRET_NAME.search(str(name)) is not None
+        if isinstance(value, Mapping):
+            yield from _secrets(value, secret)
+        elif secret and isinstance(value, str) and value:
+            yield value
 
 
 def _entry(path: str, info: dict[str, Any]) -> Entry:

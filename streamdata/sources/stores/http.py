@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import unquote
 
 import requests
 import urllib3
 
-from streamdata.core.errors import StorageError, first_line
+from streamdata.core.errors import StorageError
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import MAX_REQUESTS, Entry, PerProcess, Store
-from streamdata.sources.stores.retry import TransientError, failure_for, redact, replaced, retrying
+from streamdata.sources.stores.retry import TransientError, failure_for, replaced, retrying
 
 _LARGEST_WITHOUT_RANGES = 64 << 20  # each read of such a file starts at its first byte
 _PIECE_BYTES = 1 << 20
@@ -36,8 +37,24 @@ def _served_range(reply: requests.Response) -> tuple[int, int | None]:
     return 0, int(length) if length else None
 
 
+def _count(reply: requests.Response, counts: set[int]) -> int:
+    """The size of a body that states none. One that just ends may have been cut, so two counts must agree."""
+    size = 0
+    for piece in _body(reply):
+        if (size := size + len(piece)) > _LARGEST_WITHOUT_RANGES:
+            return size
+    if not reply.raw.chunked and (size not in counts or size < max(counts)):
+        counts.add(size)
+        raise TransientError("the server states no length, and the replies differ in size")
+    return size
+
+
 def _version(reply: requests.Response) -> str:
     return (reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "").removeprefix("W/")
+
+
+def bad_header(place: str) -> StorageError:
+    return StorageError(f"{place}: a header or token holds a line break or another odd character. Remove it.")
 
 
 class HttpStore(Store):
@@ -47,22 +64,25 @@ class HttpStore(Store):
         super().__init__(options)
         self._session = PerProcess(_session)
 
-    def stat(self, path: str) -> Entry | None:
-        return retrying(lambda: self._measure(path), self.show(path), self.options.patience)
+    def name(self, path: str) -> str:
+        return unquote(self.show(path))
 
-    def _measure(self, path: str) -> Entry:
+    def stat(self, path: str) -> Entry | None:
+        counts: set[int] = set()
+        return retrying(lambda: self._measure(path, counts), self.show(path), self.options)
+
+    def _measure(self, path: str, counts: set[int]) -> Entry:
         # Signed links refuse HEAD, so ask for one byte.
         with self.get(path, path, 0, 1, self._headers()) as reply:
-            size = _served_range(reply)[1]
-            if size is None and reply.status_code == 200:
-                size = 0
-                for piece in _body(reply):
-                    if (size := size + len(piece)) > _LARGEST_WITHOUT_RANGES:
-                        break
+            size = 0 if reply.status_code == 416 else _served_range(reply)[1]
+            if reply.status_code == 206:
+                reply.raw.drain_conn()  # so that the connection is kept
+            elif size is None:
+                size = _count(reply, counts)
             if size is None or (reply.status_code == 200 and size > _LARGEST_WITHOUT_RANGES):
                 raise StorageError(
-                    f"{self.show(path)}: the server does not serve byte ranges, which a file over 64 MiB needs. "
-                    "Copy it to disk or to a bucket."
+                    f"{self.show(path)}: the server does not serve byte ranges of a known total, which a file over "
+                    "64 MiB needs. Copy it to disk or to a bucket."
                 )
             return Entry(path, size, _version(reply))
 
@@ -84,13 +104,14 @@ class HttpStore(Store):
                 if not reply.ok and (reply.status_code, start) != (416, 0):  # an empty file has no first byte
                     raise failure_for(reply.status_code, reply.headers, self.show(path), self.access_remedy)
                 yield reply
-        except requests.exceptions.InvalidHeader:  # its message would quote the secret
-            raise StorageError(f"{self.show(path)}: a header or token holds a line break. Remove it.") from None
-        except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
-            raise StorageError(f"{self.show(path)}: {redact(first_line(error))}. Check the link.") from None
+        except (requests.exceptions.InvalidHeader, UnicodeError):  # these messages would quote the secret
+            raise bad_header(self.show(path)) from None
+        except (requests.exceptions.InvalidURL, requests.exceptions.InvalidSchema, requests.TooManyRedirects) as error:
+            cause = "redirects in a circle" if isinstance(error, requests.TooManyRedirects) else "is not a valid URL"
+            raise StorageError(f"{self.show(path)}: this {cause}. Check the link.") from None
         except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
             unreachable = bool(error.args) and isinstance(error.args[0], urllib3.exceptions.MaxRetryError)
-            raise TransientError(redact(str(error))[:300], unreachable=unreachable) from None
+            raise TransientError(str(error), unreachable=unreachable) from None
 
     def range_of(self, reply: requests.Response, file: Entry, start: int, stop: int) -> Iterator[bytes]:
         position, size = _served_range(reply)

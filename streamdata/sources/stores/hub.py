@@ -1,22 +1,23 @@
 """A repository on the Hugging Face Hub, at one commit."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, hf_hub_url
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub.errors import OfflineModeIsEnabled, RemoteEntryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from streamdata.core.errors import ConfigError, StorageError, StreamDataError, first_line
+from streamdata.core.errors import ConfigError, StorageError, StreamDataError
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry
-from streamdata.sources.stores.http import HttpStore
-from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, failure_for, redact, retrying
+from streamdata.sources.stores.http import HttpStore, bad_header
+from streamdata.sources.stores.hub_client import ACCESS_REMEDY, broken_link, patient_client
+from streamdata.sources.stores.retry import MissingError, TransientError, failure_for, redact, retrying
 
 T = TypeVar("T")
 
@@ -37,79 +38,103 @@ class HubPath(NamedTuple):
     def parse(cls, url: str) -> "HubPath":
         found = _URL.fullmatch(url)
         if found is None:
-            raise ConfigError(f"'{url}' is not a Hub address. Write hf://datasets/ORG/NAME, or a pattern below it.")
+            raise ConfigError(f"{url} is not a Hub address. Write hf://datasets/ORG/NAME, or a pattern below it.")
         inside = found["inside"] or ""
         revision = found["revision"] and unquote(found["revision"])
         return cls(url.removesuffix(inside).rstrip("/"), found["kind"] or "model", found["repo"], revision, inside)
 
 
 class HubStore(HttpStore):
-    access_remedy = "Check the name. For a private or gated data set run `hf auth login`, or set HF_TOKEN."
+    access_remedy = ACCESS_REMEDY
 
     def __init__(self, options: SourceOptions, location: HubPath, commit: str | None) -> None:
         super().__init__(options)
         self.location = location
-        self.endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+        self.endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or constants.ENDPOINT
+        self.token = options.storage_options.get("token") if options.token is None else options.token
+        if isinstance(self.token, str) and not re.fullmatch(r"[!-~]*", self.token):
+            raise bad_header(location.root)
+        if location.revision and options.revision not in {None, location.revision}:
+            raise ConfigError(f"{location.root}: revision is '{options.revision}' too. Give only one of them.")
+        self._revision = commit or location.revision or options.revision or "main"
+        self._listings: dict[tuple[str, bool], dict[str, Entry]] = {}
         self._redirects: dict[str, str] = {}
-        revision = location.revision or options.revision
-        self.commit: str = commit or self.ask(
-            lambda: (
-                self._api()
-                .repo_info(location.repo, repo_type=location.kind, revision=revision, timeout=options.timeout)
-                .sha
-                or ""
-            )
-        )
+        self.commit: str = commit or self.ask(self._head)
+
+    def show(self, path: str) -> str:
+        return path
+
+    def name(self, path: str) -> str:
+        return path
 
     def _api(self) -> HfApi:
-        return HfApi(endpoint=self.endpoint, token=self.options.token)
+        return HfApi(endpoint=self.endpoint, token=self.token)
+
+    def _head(self) -> str:
+        where = self.location
+        return self._api().repo_info(where.repo, repo_type=where.kind, revision=self._revision).sha or self._revision
+
+    def _is_ours(self, url: str) -> bool:
+        # The next page of a renamed repository's tree is under its new name.
+        return url.startswith(self.endpoint) and (f"/{self.location.repo}/" in url or "/tree/" in url)
 
     def ask(self, call: Callable[[], T]) -> T:
         """Make a call to the Hub's API, with retries."""
 
         def attempt() -> T:
             try:
-                return call()
+                with patient_client(self._is_ours, self.location.root, self.options):
+                    return call()
             except StreamDataError:
                 raise
             except Exception as error:
                 raise self._translate(error) from None
 
-        return retrying(attempt, self.location.root, self.options.patience)
+        return retrying(attempt, self.location.root, self.options)
 
     def _translate(self, error: BaseException) -> Exception:
         place = self.location.root
         cause: BaseException | None = error
         while cause is not None:  # the libraries wrap one another's errors
-            reply: Any = getattr(cause, "response", None)
             if isinstance(cause, OfflineModeIsEnabled):
                 return StorageError(f"{place}: the Hub is switched off by HF_HUB_OFFLINE. Unset it.")
-            status = getattr(reply, "status_code", 0)
-            if status >= 400 and (cause is error or status >= 429):
-                return failure_for(status, reply.headers, place, self.access_remedy)
-            kinds = {kind.__name__ for kind in type(cause).__mro__}
-            if kinds & {"TransportError", "ConnectionError", "TimeoutError", "JSONDecodeError"}:
-                return TransientError(first_line(cause), unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
+            if isinstance(cause, RevisionNotFoundError):
+                return MissingError(f"{place}: revision '{self._revision}' not found. Name a branch, tag or commit.")
+            if failure := broken_link(cause):
+                return failure
             cause = cause.__cause__ or cause.__context__
+        reply: Any = getattr(error, "response", None)
+        status = getattr(reply, "status_code", 0)
+        if status == 404:  # also what a token without access is told
+            return MissingError(f"{place}: not found (HTTP 404). {ACCESS_REMEDY}")
+        if status >= 400:
+            return failure_for(status, reply.headers, place, ACCESS_REMEDY)
         return ConfigError(f"{place}: {redact(' '.join(str(error).split()))[:600]}")
 
-    @cached_property
-    def _files(self) -> dict[str, Entry]:
+    def _files(self, path: str, recursive: bool) -> dict[str, Entry]:
+        """The files in the folder that holds `path`. A repository may have millions elsewhere."""
         where = self.location
+        folder = posixpath.dirname(path.removeprefix(where.root).lstrip("/"))
 
-        def list_all() -> list[Any]:
-            return list(
-                self._api().list_repo_tree(where.repo, repo_type=where.kind, revision=self.commit, recursive=True)
+        def list_folder() -> dict[str, Entry]:
+            tree = self._api().list_repo_tree(
+                where.repo, folder or None, repo_type=where.kind, revision=self.commit, recursive=recursive
             )
+            try:
+                found = [Entry(f"{where.root}/{f.path}", f.size) for f in tree if isinstance(f, RepoFile)]
+            except RemoteEntryNotFoundError:
+                return {}
+            return {entry.path: entry for entry in found}
 
-        found = (Entry(f"{where.root}/{f.path}", f.size) for f in self.ask(list_all) if isinstance(f, RepoFile))
-        return {entry.path: entry for entry in found}
+        if (folder, recursive) not in self._listings:
+            self._listings[folder, recursive] = self.ask(list_folder)
+        return self._listings[folder, recursive]
 
     def stat(self, path: str) -> Entry | None:
-        return self._files.get(path)
+        return None if path.endswith("/") else self._files(path, recursive=False).get(path)
 
     def walk(self, prefix: str, depth: int | None) -> Iterator[Entry]:
-        return (entry for path, entry in self._files.items() if path.startswith(prefix))
+        return (entry for path, entry in self._files(prefix, recursive=depth != 1).items() if path.startswith(prefix))
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
         # Going straight to where the Hub last pointed spares its rate limit. That link expires in time.
@@ -118,12 +143,16 @@ class HubStore(HttpStore):
                 with self.get(file.path, direct, start, stop, {}) as reply:
                     yield from self.range_of(reply, file, start, stop)
                 return
-            except (DeniedError, MissingError):
+            except StorageError:  # raised before any byte
                 self._redirects.pop(file.path, None)
+            except TransientError as failure:
+                if failure.unreachable:  # the Hub may know another host
+                    self._redirects.pop(file.path, None)
+                raise
         where = self.location
         inside = file.path.removeprefix(f"{where.root}/")
         url = hf_hub_url(where.repo, inside, repo_type=where.kind, revision=self.commit, endpoint=self.endpoint)
-        with self.get(file.path, url, start, stop, build_hf_headers(token=self.options.token)) as reply:
+        with self.get(file.path, url, start, stop, build_hf_headers(token=self.token)) as reply:
             if reply.history and "authorization" not in reply.request.headers:
                 if len(self._redirects) > 1000:
                     self._redirects.clear()

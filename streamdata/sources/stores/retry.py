@@ -10,6 +10,7 @@ from typing import TypeVar
 from streamdata.core.background import pause
 from streamdata.core.errors import StorageError
 from streamdata.core.log import logger
+from streamdata.sources.options import SourceOptions
 
 T = TypeVar("T")
 
@@ -23,9 +24,11 @@ _jitter = random.SystemRandom()  # leaves the training script's seeded `random` 
 class TransientError(Exception):
     """A failure that may pass."""
 
-    def __init__(self, cause: str, *, retry_after: float = 0.0, unreachable: bool = False) -> None:
+    def __init__(
+        self, cause: str, *, retry_after: float = 0.0, unreachable: bool = False, answered: bool = False
+    ) -> None:
         super().__init__(redact(cause))
-        self.retry_after, self.unreachable = retry_after, unreachable
+        self.retry_after, self.unreachable, self.answered = retry_after, unreachable, answered
 
 
 class MissingError(StorageError):
@@ -38,21 +41,29 @@ class DeniedError(StorageError):
 
 def redact(text: str) -> str:
     """Without the passwords and signatures that URLs carry."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", text)
+    text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+[/?])\S*?)@", "", text)
+    text = re.sub(r"((?:https?://|url: )[^\s?]*)\?[^\s'\"]*", r"\1", text, flags=re.IGNORECASE)
+    return re.sub(r"\?[^\s'\"/]*=[^\s'\"]*", "", text)
 
 
-def failure_for(status: int, headers: Mapping[str, str], place: str, access_remedy: str) -> Exception:
-    """The error that an HTTP status stands for."""
+def passing_failure(status: int, headers: Mapping[str, str]) -> TransientError | None:
     if status in {408, 425, 429} or status >= 500:
-        return TransientError(f"HTTP {status}", retry_after=_retry_after(headers))
+        return TransientError(f"HTTP {status}", retry_after=_retry_after(status, headers), answered=True)
+    return None
+
+
+def failure_for(status: int, headers: Mapping[str, str], place: str, access_remedy: str, code: str = "") -> Exception:
+    """The error that an HTTP status stands for. `code` is the server's own word for it."""
+    if failure := passing_failure(status, headers):
+        return failure
+    said = f"HTTP {status}, {code}" if code else f"HTTP {status}"
     if status in {401, 403}:
-        return DeniedError(f"{place}: access denied (HTTP {status}). {access_remedy}")
+        return DeniedError(f"{place}: access denied ({said}). {access_remedy}")
     if status in {404, 410}:
-        return MissingError(f"{place}: not found (HTTP {status}). Check the name; the file is missing or was removed.")
+        return MissingError(f"{place}: not found ({said}). Check the name; the file is missing or was removed.")
     if status in {412, 416}:
         return replaced(place)
-    return StorageError(f"{place}: the server refused the request (HTTP {status}). Check the address and options.")
+    return StorageError(f"{place}: the server refused the request ({said}). Check the address and options.")
 
 
 def replaced(place: str) -> StorageError:
@@ -62,8 +73,10 @@ def replaced(place: str) -> StorageError:
     )
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
-    value = next((value for name, value in headers.items() if name.lower() == "retry-after"), "0")
+def _retry_after(status: int, headers: Mapping[str, str]) -> float:
+    named = {name.lower(): value for name, value in headers.items()}
+    spent = re.search(r"\br=0\s*;\s*t=(\d+)", named.get("ratelimit", ""))  # how the Hub says it
+    value = named.get("retry-after") or (spent[1] if spent and status == 429 else "0")
     try:
         return float(value) if value.replace(".", "", 1).isdigit() else _seconds_until(value)
     except ValueError:
@@ -88,8 +101,9 @@ class Backoff:
         waited = time.monotonic() - self._since
         left = min(self._patience, patience or self._patience) - waited
         if left <= 0 or failure.retry_after > left:
+            asked = f", and told to wait {failure.retry_after:.0f} s" if failure.retry_after else ""
             raise StorageError(
-                f"{self._place}: gave up after {self._failures + 1} tries in {waited:.0f} s ({failure}). "
+                f"{self._place}: gave up after {self._failures + 1} attempt(s) in {waited:.0f} s ({failure}{asked}). "
                 "Check the network and the endpoint, or raise the source's patience."
             ) from None
         delay = min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2 ** min(self._failures, 20))
@@ -101,11 +115,12 @@ class Backoff:
         pause(delay)
 
 
-def retrying(attempt: Callable[[], T], place: str, patience: float) -> T:
+def retrying(attempt: Callable[[], T], place: str, options: SourceOptions) -> T:
     """For listing and opening. A host that cannot be reached at all is more likely mistyped than down."""
-    backoff = Backoff(place, patience)
+    backoff = Backoff(place, options.patience)
+    unreachable_patience = None if "patience" in options.model_fields_set else _FIRST_CONTACT_SECONDS
     while True:
         try:
             return attempt()
         except TransientError as failure:
-            backoff.wait(failure, _FIRST_CONTACT_SECONDS if failure.unreachable else None)
+            backoff.wait(failure, unreachable_patience if failure.unreachable else None)

@@ -38,8 +38,14 @@ _BROKEN = (
 )
 
 
+class _ExpiredError(DeniedError):
+    """The credentials were good once."""
+
+
 def _split(path: str) -> tuple[str, str]:
     bucket, _, key = path.partition("://")[2].partition("/")
+    if "@" in bucket or re.match(r"[A-Z0-9]{16,}:", bucket):
+        raise ConfigError("An S3 address holds credentials. Move them to the environment or to storage_options.")
     return bucket, key
 
 
@@ -63,6 +69,8 @@ class S3Store(Store):
         try:
             filesystem = s3fs.S3FileSystem(**{**options, "skip_instance_cache": True})
             filesystem.connect()
+        except _BROKEN as error:  # the credentials may come from a service
+            raise TransientError(first_line(error), unreachable=True) from None
         except (TypeError, ValueError, boto.BotoCoreError) as error:
             cause = redact(first_line(error))
             raise ConfigError(f"S3 cannot be set up: {cause}. Check storage_options against s3fs's.") from None
@@ -73,7 +81,7 @@ class S3Store(Store):
         if not key:
             return None
         try:
-            reply = retrying(lambda: self._call("head_object", path, Key=key), path, self.options.patience)
+            reply = retrying(lambda: self._call("head_object", path, Key=key), path, self.options)
         except MissingError:
             return None
         return Entry(path, reply["ContentLength"], reply.get("ETag", "").strip('"'))
@@ -83,7 +91,7 @@ class S3Store(Store):
         root = prefix.removesuffix(key)
         request = {"Prefix": key} | ({"Delimiter": "/"} if depth == 1 else {})
         while True:
-            page = retrying(lambda: self._call("list_objects_v2", prefix, **request), prefix, self.options.patience)
+            page = retrying(lambda: self._call("list_objects_v2", prefix, **request), prefix, self.options)
             for found in page.get("Contents", ()):
                 if not found["Key"].endswith("/"):
                     yield Entry(root + found["Key"], found["Size"], found.get("ETag", "").strip('"'))
@@ -92,7 +100,10 @@ class S3Store(Store):
             request["ContinuationToken"] = page["NextContinuationToken"]
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
-        reply = self._call("get_object", file.path, Key=_split(file.path)[1], Range=f"bytes={start}-{stop - 1}")
+        try:
+            reply = self._call("get_object", file.path, Key=_split(file.path)[1], Range=f"bytes={start}-{stop - 1}")
+        except _ExpiredError:  # whatever renews them may be late
+            raise TransientError("the credentials have expired, and no new ones were found", answered=True) from None
         served = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.get("ContentRange", f"bytes 0-0/{file.size}"))
         version = reply.get("ETag", "").strip('"')
         if served is None or int(served[1]) != start:
@@ -115,12 +126,10 @@ def _request(filesystem: Any, method: str, path: str, request: dict[str, str]) -
     try:
         reply = sync(filesystem.loop, _send, filesystem, method, _split(path)[0], request)
     except boto.ClientError as error:
-        metadata, code = error.response["ResponseMetadata"], error.response.get("Error", {}).get("Code")
-        status = 403 if code in _STALE_CREDENTIALS else 503 if code in _PASSING_CODES else metadata["HTTPStatusCode"]
-        raise failure_for(status, metadata.get("HTTPHeaders", {}), path, _ACCESS_REMEDY) from None
+        raise _refusal(error.response, method, path) from None
     except (boto.NoCredentialsError, boto.PartialCredentialsError):
         raise DeniedError(f"{path}: access denied, as no credentials were found. {_ACCESS_REMEDY}") from None
-    except _BROKEN as error:
+    except (*_BROKEN, boto.FlexibleChecksumError) as error:
         unreachable = isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError | boto.SSLError)
         raise TransientError(first_line(error), unreachable=unreachable) from None
     except boto.BotoCoreError as error:
@@ -128,6 +137,23 @@ def _request(filesystem: Any, method: str, path: str, request: dict[str, str]) -
     if method == "list_objects_v2" and "IsTruncated" not in reply:
         raise TransientError("the listing was cut short")
     return reply
+
+
+def _refusal(reply: Any, method: str, path: str) -> Exception:
+    metadata, code = reply["ResponseMetadata"], reply.get("Error", {}).get("Code") or ""
+    status = 503 if code in _PASSING_CODES else metadata["HTTPStatusCode"]
+    if code in _STALE_CREDENTIALS:
+        return _ExpiredError(f"{path}: access denied, as the credentials have expired ({code}). Renew them.")
+    if (method, status) == ("head_object", 400):  # with no body to say so, this is how expired credentials show
+        return DeniedError(f"{path}: access denied (HTTP 400). {_ACCESS_REMEDY}")
+    return failure_for(status, metadata.get("HTTPHeaders", {}), path, _ACCESS_REMEDY, "" if code.isdigit() else code)
+
+
+def _received(body: Any) -> bytes:
+    """aiohttp reports a break ahead of the bytes that came before it. Without these, they are asked for again."""
+    with suppress(AttributeError):
+        return bytes(body._raw_stream.content._read_nowait(-1))
+    return b""
 
 
 async def _send(filesystem: Any, method: str, bucket: str, request: dict[str, str]) -> Any:
@@ -141,7 +167,8 @@ async def _send(filesystem: Any, method: str, bucket: str, request: dict[str, st
             while part := await reply["Body"].read(1 << 22):
                 parts.append(part)
         except _BROKEN:
-            if not parts:  # otherwise keep what came; the caller asks for the rest
+            parts.append(_received(reply["Body"]))
+            if not any(parts):  # otherwise keep what came; the caller asks for the rest
                 raise
         finally:
             with suppress(Exception):
