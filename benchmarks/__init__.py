@@ -1,0 +1,1 @@
+"""Speed and memory of streamdata beside its peers. `python -m benchmarks --help` says how to run it."""

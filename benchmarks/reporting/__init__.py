@@ -1,0 +1,1 @@
+"""Stored figures, the targets that they are held to, and their tables and chart."""
