@@ -88,7 +88,12 @@ class Accelerated:
         return _Instance(self._engine.build(self._module, self._backend.definition))
 
     def encode(self, texts: list[str], parse_special: bool) -> Encoded:
-        encoded, doubted = self._attempt(texts, parse_special)
+        try:
+            encoded, doubted = self._attempt(texts, parse_special)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # from Rust; each library has a class of its own
+                raise
+            return self._backend.encode(texts, parse_special)  # the instance that panicked is not used again
         if not doubted:
             return encoded
         exact = self._backend.encode([texts[i] for i in doubted], parse_special)

@@ -86,6 +86,11 @@ class Tokenizer(ABC):
         holders = encoded.holding(self._is_special)
         return encoded.replacing({i: self.spell_out(encoded.document(i), self.special) for i in holders})
 
+    def without(self, encoded: Encoded, tokens: dict[str, int]) -> Encoded:
+        """`encoded` with each of `tokens` written as its characters."""
+        holders = encoded.holding(self.table_of(list(tokens.values()))) if tokens else []
+        return encoded.replacing({i: self.spell_out(encoded.document(i), tokens) for i in holders})
+
     def spell_out(self, ids: Ids, tokens: dict[str, int]) -> Ids:
         """`ids` with each of `tokens` written as its characters."""
         texts = {token_id: text for text, token_id in tokens.items()}

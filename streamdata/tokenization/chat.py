@@ -1,14 +1,16 @@
 """Conversations to ids and answer-only labels."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamdata.core.chunks import IGNORED_LABEL, Ids
-from streamdata.tokenization.answer_spans import AnswerFinder, any_of, unused_characters
+from streamdata.tokenization.answer_spans import AnswerFinder, unused_characters
 from streamdata.tokenization.base import Encoded, Span, Tokenizer, cover_by_prefixes
-from streamdata.tokenization.chat_template import ChatTemplate, has_gemma_markers
-from streamdata.tokenization.conversations import Conversation, gemma_turns
+from streamdata.tokenization.chat_template import GEMMA_END, ChatTemplate, has_gemma_markers
+from streamdata.tokenization.conversations import BadConversationError, Conversation, gemma_turns
+from streamdata.tokenization.turn_layout import any_of
 
 
 class Rendered(NamedTuple):
@@ -19,29 +21,62 @@ class Rendered(NamedTuple):
 
 class ChatEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, templates: dict[str, ChatTemplate], *, last_only: bool, keep_rendered: bool
+        self,
+        tokenizer: Tokenizer,
+        templates: dict[str, ChatTemplate],
+        *,
+        last_only: bool,
+        keep_rendered: bool,
+        parse_special: bool,
     ) -> None:
-        self._tokenizer, self._last_only = tokenizer, last_only
+        self._tokenizer, self._last_only, self._parse_special = tokenizer, last_only, parse_special
         self._keep_rendered = keep_rendered and has_gemma_markers(tokenizer)
         self._finders = {name: AnswerFinder(template, tokenizer) for name, template in templates.items()}
-        self._markers = {token: i for finder in self._finders.values() for token, i in finder.markers.items()}
+        self._markers = {} if parse_special else dict(tokenizer.special)  # typed into a message, these stay text
+        for finder in self._finders.values():
+            self._markers |= finder.turn_markers
         self._marker = any_of(self._markers)
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.rendered is not None and self._keep_rendered:
-            bos = self._tokenizer.template_variables.get("bos_token", "")
-            shift = 0 if conversation.rendered.startswith(bos) else len(bos)
-            turns = gemma_turns(conversation.rendered)
-            answers = [(start + shift, stop + shift) for role, start, stop in turns if role == "model"]
-            return Rendered(bos[:shift] + conversation.rendered, answers[-1:] if self._last_only else answers)
+            return self._as_written(conversation.rendered)
         messages, tools, escape = conversation.messages, conversation.tools, ""
-        if self._marker.search(written := "\n".join(_strings([messages, tools]))):
-            escape = unused_characters(written, 1)[0]
-            messages, tools = self._escaped([messages, tools], escape)
-        finder = self._finders["tool_use" if tools and "tool_use" in self._finders else "default"]
+        finder = self._finder(conversation)
         text = finder.template.render(messages, tools)
-        answers = finder.find(messages, tools, text)[conversation.prompt_turns :]
-        return Rendered(text, answers[-1:] if self._last_only else answers, escape)
+        if self._marker.search("\n".join(_strings([messages, tools]))):
+            plain, escape = text, unused_characters(text, 1)[0]
+            messages, tools = self._escaped([messages, tools], escape)
+            if (text := finder.template.render(messages, tools)).replace(escape, "") != plain:
+                raise BadConversationError(
+                    "the chat template acts on a special token that is typed in a message. "
+                    "Set parse_special: true if it is meant as that token, or else remove it."
+                )
+        answers = sum(turn["role"] == "assistant" for turn in messages)
+        first = max(conversation.prompt_turns, answers - 1 if self._last_only else 0)
+        return Rendered(text, finder.find(messages, tools, text, first), escape)
+
+    def ignored(self, conversation: Conversation) -> list[str]:
+        """The parts of this conversation that the template never looks at."""
+        calls = any(turn.get("tool_calls") for turn in conversation.messages)
+        source = self._finder(conversation).template.source
+        return [
+            part for part, held in (("tools", conversation.tools), ("tool_calls", calls)) if held and part not in source
+        ]
+
+    def _finder(self, conversation: Conversation) -> AnswerFinder:
+        return self._finders["tool_use" if conversation.tools and "tool_use" in self._finders else "default"]
+
+    def _as_written(self, written: str) -> Rendered:
+        bos, escape = self._tokenizer.template_variables.get("bos_token", ""), unused_characters(written, 1)[0]
+        text, position, answers = "" if written.startswith(bos) else bos, 0, []
+        for role, start, stop in gemma_turns(written):
+            text += written[position:start]
+            turn = self._escaped(written[start : stop - len(GEMMA_END)], escape) + GEMMA_END
+            if role == "model":
+                answers.append((len(text), len(text) + len(turn)))
+            text, position = text + turn, stop
+        text += written[position:]
+        return Rendered(text, answers[-1:] if self._last_only else answers, escape if escape in text else "")
 
     def _escaped(self, value: Any, escape: str) -> Any:
         if isinstance(value, str):
@@ -68,12 +103,25 @@ class ChatEncoder:
         return self._tokenizer.cover(one.text, ids, one.answers)
 
     def _encode_escaped(self, text: str, escape: str) -> Ids:
-        between = self._tokenizer.encode([part.replace(escape, "") for part in self._marker.split(text)])
-        parts = [self._tokenizer.spell_out(between.document(0), self._markers)]
-        for i, marker in enumerate(self._marker.findall(text), 1):
-            parts.append(np.array([self._markers[marker]], dtype=np.int32))
-            parts.append(self._tokenizer.spell_out(between.document(i), self._markers))
+        markers, parts = ["", *self._marker.findall(text), ""], []
+        for (before, after), between in zip(pairwise(markers), self._marker.split(text), strict=True):
+            parts.append(self._encode_between(before, between, after, escape))
+            parts.append(np.array([self._markers[after]] if after else [], dtype=np.int32))
         return np.concatenate(parts)
+
+    def _encode_between(self, before: str, text: str, after: str, escape: str) -> Ids:
+        """A text's ids can depend on the markers beside it: they may swallow its spaces, or keep one from being added."""
+
+        def beside_markers(inner: str) -> Ids:
+            ids = self._tokenizer.encode([before + inner + after], parse_special=True).ids
+            return ids[bool(before) : len(ids) - bool(after)]
+
+        if escape not in text:
+            return beside_markers(text)
+        typed = text.replace(escape, "")
+        alone = not self._parse_special and np.array_equal(beside_markers(text), self._tokenizer.encode([text]).ids)
+        ids = self._tokenizer.encode([typed]).ids if alone else beside_markers(typed)
+        return self._tokenizer.spell_out(ids, self._markers)
 
 
 def _strings(value: Any) -> list[str]:

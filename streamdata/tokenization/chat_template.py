@@ -18,10 +18,11 @@ from streamdata.tokenization.base import Tokenizer
 
 GEMMA_START, GEMMA_END = "<start_of_turn>", "<end_of_turn>"
 
-# Gemma has no system role: that text opens the next user turn. Content is kept as written, blank lines included.
+# Gemma has no system role: that text opens the next user turn, as do the tools.
+# Content is kept as written, blank lines included.
 GEMMA_TEMPLATE = """\
 {{- bos_token -}}
-{%- set pending = namespace(system='') -%}
+{%- set pending = namespace(system=tools | tojson ~ '\\n\\n' if tools else '') -%}
 {%- for message in messages -%}
   {%- if message.role in ('system', 'developer') -%}
     {%- set pending.system = pending.system ~ message.content ~ '\\n\\n' -%}
@@ -97,7 +98,7 @@ class ChatTemplate:
             return _compile(self.source).render(
                 self._variables, messages=messages, strftime_now=self._today.strftime, **fixed
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise TemplateRefusalError(str(error)) from None
 
 

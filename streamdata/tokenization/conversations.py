@@ -35,23 +35,29 @@ def read_conversation(record: Record, column: str | None) -> Conversation:
     if column is None and not any(record.get(name) is not None for name in _COLUMNS):
         if record.get("prompt") is not None and record.get("completion") is not None:
             prompt, completion = _turns(record["prompt"], "user"), _turns(record["completion"], "assistant")
-            return Conversation(prompt + completion, tools, sum(turn["role"] == "assistant" for turn in prompt))
+            prompt_turns = sum(turn["role"] == "assistant" for turn in prompt)
+            return Conversation(_with_system(prompt + completion, record), tools, prompt_turns)
         if GEMMA_START in str(record.get("text")):
             column = "text"
     column = column or next((name for name in _COLUMNS if record.get(name) is not None), _COLUMNS[0])
     if (value := record.get(column)) is None:
         remedy = "A conversation is messages, conversations, prompt with completion, or text in Gemma's format."
         raise BadConversationError(missing_column(column, record, remedy))
+    if isinstance(value, str) and value.lstrip().startswith("["):  # as CSV files hold it
+        value = _parsed(value, column)
     if isinstance(value, str):
         turns = [
             {"role": _ROLES[role], "content": value[start : stop - len(GEMMA_END)]}
             for role, start, stop in gemma_turns(value)
         ]
         return Conversation(turns, rendered=value)
-    messages = _turns(value, "user")
+    return Conversation(_with_system(_turns(value, "user"), record), tools)
+
+
+def _with_system(messages: list[Message], record: Record) -> list[Message]:
     if isinstance(system := record.get("system"), str) and system and all(t["role"] != "system" for t in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    return Conversation(messages, tools)
+        return [{"role": "system", "content": system}, *messages]
+    return messages
 
 
 def gemma_turns(text: str) -> list[tuple[str, int, int]]:
@@ -69,12 +75,16 @@ def gemma_turns(text: str) -> list[tuple[str, int, int]]:
 
 
 def _tools(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value or None
+    if isinstance(value, str):
+        value = value.strip() and _parsed(value, "tools")
+    return value or None
+
+
+def _parsed(text: str, column: str) -> Any:
     try:
-        return json.loads(value) if value.strip() else None
-    except ValueError:
-        raise BadConversationError("its tools are neither a list nor JSON text. Mend the record.") from None
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise BadConversationError(f"its '{column}' is neither a list nor JSON text. Mend the record.") from None
 
 
 def _turns(value: Any, role_of_text: str) -> list[Message]:
@@ -83,6 +93,10 @@ def _turns(value: Any, role_of_text: str) -> list[Message]:
     if not isinstance(value, list) or not value:
         raise BadConversationError(f"a conversation must be a list of turns, not {value!r:.60}. Mend the record.")
     return [_message(turn, number) for number, turn in enumerate(value, 1)]
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _message(turn: Any, number: int) -> Message:
@@ -94,8 +108,8 @@ def _message(turn: Any, number: int) -> Message:
     if (role := _ROLES.get(str(written).lower())) is None:
         raise BadConversationError(f"turn {number} has the role {written!r}. Use system, user, assistant or tool.")
     content = message.get("content", turn.get("value"))
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(part.get("text", "") for part in content)
+    if isinstance(content, list) and content and all(_is_text(part) for part in content):
+        content = "".join(part["text"] for part in content)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str) and (content is None or role in {"system", "user", "assistant"}):

@@ -1,6 +1,8 @@
 """From a name, a path or an object to a `Tokenizer`."""
 
+import copy
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -70,11 +72,23 @@ def _adapt(given: Any, name: str, accelerate: bool, *, owned: bool) -> Tokenizer
     from streamdata.tokenization.reference import FastTokenizer, SlowTokenizer
 
     if hasattr(given, "encode_batch_fast"):
+        given = _without_settings(given, lambda built: built)
         return FastTokenizer(given, name, None, accelerate=accelerate, owned=owned)
     if not hasattr(given, "all_special_ids"):
         raise ConfigError(f"A {type(given).__name__} is not a tokenizer of transformers or SentencePiece. {_REMEDY}")
     if getattr(given, "is_fast", False):
+        given = _without_settings(given, lambda wrapper: wrapper.backend_tokenizer)
         fast = FastTokenizer(given.backend_tokenizer, name, given, accelerate=accelerate, owned=owned)
         if fast.agrees_with(given):
             return fast
     return SlowTokenizer(given, name)
+
+
+def _without_settings(given: Any, backend_of: Callable[[Any], Any]) -> Any:
+    """Truncation and padding linger in a tokenizer: accelerators would obey them, and calling it would reset them."""
+    if backend_of(given).truncation is None and backend_of(given).padding is None:
+        return given
+    given = copy.deepcopy(given)
+    backend_of(given).no_truncation()
+    backend_of(given).no_padding()
+    return given

@@ -47,8 +47,6 @@ class Backend:
         return self._built[parse_special]
 
     def adopt(self, built: Any, parse_special: bool = True) -> None:
-        built.no_truncation()
-        built.no_padding()
         built.encode_special_tokens = not parse_special
         self._built.setdefault(parse_special, built)
 

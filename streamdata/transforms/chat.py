@@ -9,15 +9,16 @@ import numpy as np
 import xxhash
 from pydantic import Field
 
-from streamdata.core.chunks import Documents, Records
+from streamdata.core.chunks import Documents, Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import Stage
-from streamdata.tokenization.answer_spans import UncertainMaskError
 from streamdata.tokenization.base import Tokenizer
-from streamdata.tokenization.chat import ChatEncoder
+from streamdata.tokenization.chat import ChatEncoder, Rendered
 from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
 from streamdata.tokenization.conversations import BadConversationError, read_conversation
-from streamdata.transforms.tokenize import Encode, TokenizerOptions
+from streamdata.tokenization.turn_layout import UncertainMaskError
+from streamdata.transforms.columns import without_surrogates
+from streamdata.transforms.tokenize import SURROGATE_ERRORS, Encode, TokenizerOptions
 
 
 class ChatOptions(TokenizerOptions):
@@ -26,6 +27,9 @@ class ChatOptions(TokenizerOptions):
     )
     labels: Literal["all", "last"] = Field("all", description="Which answers are in the loss.")
     column: str | None = Field(None, description="Where the conversation is; found if left out.")
+    parse_special: bool = Field(
+        False, description="Turn special-token strings in messages into their ids. Turn markers, BOS and EOS stay text."
+    )
     variables: dict[str, Any] = Field({}, description="Further values for the template, such as enable_thinking.")
     date: datetime.date = Field(datetime.date(2025, 1, 1), description="What a template takes for today.")
 
@@ -44,7 +48,11 @@ class Chat(Encode):
         variables = tokenizer.template_variables | options.variables
         templates = {name: ChatTemplate(text, variables, options.date) for name, text in sources.items()}
         encoder = ChatEncoder(
-            tokenizer, templates, last_only=options.labels == "last", keep_rendered=options.template in {None, "gemma"}
+            tokenizer,
+            templates,
+            last_only=options.labels == "last",
+            keep_rendered=options.template in {None, "gemma"},
+            parse_special=options.parse_special,
         )
         return cls(source, tokenizer, options, encoder, xxhash.xxh32_hexdigest(ascii(sources).encode()))
 
@@ -55,7 +63,7 @@ class Chat(Encode):
         kept, rendered = [], []
         for position, record in enumerate(chunk.records):
             try:
-                conversation = self.encoder.render(read_conversation(record, self.options.column))
+                conversation = self._render(record, scope)
             except BadConversationError as error:
                 scope.reject(chunk.tags[position], "bad_conversation", str(error))
             except TemplateRefusalError as error:
@@ -70,5 +78,17 @@ class Chat(Encode):
                 else:
                     message = "the conversation has no answer to learn from. Add an assistant turn, or filter it out."
                     scope.reject(chunk.tags[position], "no_answer", message)
-        (ids, offsets), labels = self.encoder.encode(rendered)
-        return Documents(chunk.tags[np.array(kept, dtype=np.int64)], offsets, {"input_ids": ids, "labels": labels})
+        chunk = chunk.pick(np.array(kept, dtype=np.int64))
+        try:
+            (ids, offsets), labels = self.encoder.encode(rendered)
+        except SURROGATE_ERRORS:
+            texts = without_surrogates(chunk, [one.text for one in rendered], scope)
+            mended = [one._replace(text=text) for one, text in zip(rendered, texts, strict=True)]
+            (ids, offsets), labels = self.encoder.encode(mended)
+        return Documents(chunk.tags, offsets, {"input_ids": ids, "labels": labels})
+
+    def _render(self, record: Record, scope: Scope) -> Rendered:
+        conversation = read_conversation(record, self.options.column)
+        for part in self.encoder.ignored(conversation):
+            scope.lane.notices.warn(f"chat: the template leaves out the records' {part}. Give one that writes them.")
+        return self.encoder.render(conversation)

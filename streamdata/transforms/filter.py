@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import Annotated, Any, Self
 
 import ahocorasick
@@ -58,10 +59,10 @@ class FilterOptions(Options):
     field: str | None = Field(None, description="The field to compare; dots reach into objects.")
     eq: Any = None
     ne: Any = None
-    gt: float | str | None = None
-    ge: float | str | None = None
-    lt: float | str | None = None
-    le: float | str | None = None
+    gt: int | float | str | None = None
+    ge: int | float | str | None = None
+    lt: int | float | str | None = None
+    le: int | float | str | None = None
     is_in: list[Any] | None = None
     not_in: list[Any] | None = None
 
@@ -131,11 +132,13 @@ class Filter(PerItem):
     def settings(self) -> dict[str, Any]:
         settings = self.options.changed(leave_out={"fn", "terms", "terms_file", "terms_column"})
         nulls = {name: None for name, value in self.options.comparisons.items() if value is None}
-        return settings | nulls | ({"terms": self.terms.digest} if self.terms else {})
+        patterns = {"regex": self.options.regex, "not_regex": self.options.not_regex}
+        flags = {f"{name}_flags": int(p.flags) for name, p in patterns.items() if p and p.flags != re.UNICODE}
+        return settings | nulls | flags | ({"terms": self.terms.digest} if self.terms else {})
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         field = self.options.field
-        fields = [field.partition(".")[0]] if field else []
+        fields = [field, field.partition(".")[0]] if field else []
         return with_column(later, *fields, *([self.options.column] if any(self._text_rules()) else []))
 
     def _text_rules(self) -> Iterator[tuple[str, Callable[[str], Any]]]:
@@ -186,7 +189,9 @@ class Filter(PerItem):
         example = next(iter(wanted), None) if name in {"is_in", "not_in"} else wanted
         if isinstance(value, str) and type(example) in {int, float}:  # numbers in CSV are text
             with suppress(ValueError):
-                value = float(value)
+                value = int(value) if value.lstrip("-").isdecimal() else float(value)
+        elif isinstance(value, date) and isinstance(example, str):  # dates in Parquet are not
+            value = value.isoformat()
         try:
             return bool(_COMPARISONS[name](value, wanted))
         except TypeError:

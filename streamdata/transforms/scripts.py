@@ -50,6 +50,7 @@ def translation_pattern(first: str, second: str) -> re.Pattern[str]:
 
     def pair(outer: str, inner: str) -> str:
         outside, inside = ("".join(f"{chr(a)}-{chr(b)}" for a, b in _RANGES[name]) for name in (outer, inner))
-        return f"[{outside}][0-9]* ?[(\uff08](?=[^()\uff08\uff09]{{0,200}}[)\uff09])[^(){outside}\uff09]*?[{inside}]"
+        word = f"[{outside}](?: ?[0-9A-Z]{{1,4}})? ?"  # a code may follow it, as in 비타민 B12
+        return f"{word}[(\uff08](?=[^()\uff08\uff09]{{0,200}}[)\uff09])[^(){outside}\uff09]*?[{inside}]"
 
     return re.compile(f"{pair(first, second)}|{pair(second, first)}")

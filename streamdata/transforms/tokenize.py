@@ -15,6 +15,8 @@ from streamdata.core.stage import Kind, PerItem
 from streamdata.tokenization.base import Tokenizer, wrap
 from streamdata.transforms.columns import texts_of, without_surrogates
 
+SURROGATE_ERRORS = (UnicodeError, TypeError, RuntimeError)  # each library's way of refusing half a surrogate pair
+
 
 class TokenizerOptions(Options):
     tokenizer: Any = Field(description="A Hub name, a folder, a tokenizer.json, a .model file, 'bytes', or an object.")
@@ -67,8 +69,10 @@ class Tokenize(Encode):
         parse_special = self.options.parse_special
         try:
             encoded = self.tokenizer.encode(texts, parse_special=parse_special)
-        except (UnicodeError, TypeError, RuntimeError):  # each library's way of refusing half a surrogate pair
+        except SURROGATE_ERRORS:
             encoded = self.tokenizer.encode(without_surrogates(chunk, texts, scope), parse_special=parse_special)
+        if not parse_special:
+            encoded = self.tokenizer.without(encoded, self._unflagged_separator())
         ids, offsets = wrap(encoded, self.tokenizer.prefix, self.tokenizer.suffix, self.separator)
         values = {"record": np.array(chunk.records, dtype=object)} if self.keep_records else {}
         documents = Documents(chunk.tags, offsets, {"input_ids": ids}, values)
@@ -76,6 +80,11 @@ class Tokenize(Encode):
             scope.drop(chunk.tags[empty], "empty")
             return documents.pick(np.flatnonzero(~empty))
         return documents
+
+    def _unflagged_separator(self) -> dict[str, int]:
+        """A separator such as `<end_of_turn>` must not come from the text, even if it is not flagged as special."""
+        added, special = self.tokenizer.added, self.tokenizer.special
+        return {text: i for text, i in added.items() if (i,) == self.separator and text.strip() and text not in special}
 
 
 def separator_ids(tokenizer: Tokenizer, separator: int | str | Literal[False] | None) -> tuple[int, ...]:
@@ -87,7 +96,7 @@ def separator_ids(tokenizer: Tokenizer, separator: int | str | Literal[False] | 
         if not 0 <= separator < tokenizer.vocab_size:
             raise ConfigError(f"tokenize.separator: id {separator} is outside the vocabulary of {tokenizer.name}.")
         return (separator,)
-    if re.fullmatch(r"<\S+>|\[[A-Z]+\]", separator):
+    if re.fullmatch(r"<[^\s<>]+>|\[[A-Z]+\]", separator):
         if (token_id := tokenizer.token_id(separator)) is None:
             known = ", ".join(list(tokenizer.special)[:8])
             raise ConfigError(f"tokenize.separator: {tokenizer.name} has no token {separator}. Use one of: {known}.")
