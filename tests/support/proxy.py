@@ -54,7 +54,7 @@ class Proxy(Server):
     def reset(self, rate=0.0, seed=0, delay=0.0):
         with self._lock:
             self.rate, self.delay, self._random = rate, delay, random.Random(seed)
-            self.log, self._scripts = [], []
+            self.log, self._scripts, self._deck = [], [], []
 
     def script(self, fault, times=None, when=lambda request: True):
         """Meet the next `times` requests (or all) for which `when` holds with a `Reply` or a fault's name."""
@@ -71,7 +71,10 @@ class Proxy(Server):
             if times and when(request):
                 script[1] -= 1
                 return fault
-        return self._random.choice(FAULTS) if self._random.random() < self.rate else None
+        if self._random.random() >= self.rate:
+            return None
+        self._deck = self._deck or self._random.sample(FAULTS, len(FAULTS))  # so that a short test meets every kind
+        return self._deck.pop()
 
     def serve(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
