@@ -29,7 +29,7 @@ CASES = {
     "datasets-tuned": Case("peers", "datasets, tuned", peer_datasets.tuned),
     "datasets-usual": Case("peers", "datasets, as usually written", peer_datasets.usual),
     "zephon-threads": Case("peers", "Zephon, threads", partial(peer_zephon.tuned, runner="threads", parallelism=2)),
-    "zephon-processes": Case("peers", "Zephon, processes", partial(peer_zephon.tuned, runner="process", parallelism=2)),
+    "zephon-inline": Case("peers", "Zephon, inline", partial(peer_zephon.tuned, runner="inline", parallelism=1)),
     "tokens": Case("shards", "streamdata, token shards, 2 workers", partial(ours.token_shards, workers=2)),
     "tokens-threads": Case("shards", "streamdata, token shards, no workers", partial(ours.token_shards, workers=0)),
     "litdata": Case("shards", "LitData, no workers", partial(peer_litdata.shards, workers=0)),

@@ -2,9 +2,11 @@
 
 import json
 import os
-from itertools import islice
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.inputs import derived
@@ -12,7 +14,7 @@ from benchmarks.inputs.corpus import Corpus, records
 from benchmarks.measuring.isolation import with_memory
 from benchmarks.settings import Figures
 
-OPENED, ENCODED = 1_000_000, 20_000
+OPENED, ENCODED, AT_ONCE = 1_000_000, 10_000, 256
 VOCABULARY, TRAINING_LINES = 4000, 5000
 
 
@@ -44,7 +46,7 @@ def opening(bench: Bench) -> Figures:
 
 
 def encoding(bench: Bench) -> Figures:
-    """SentencePiece gets every turn's text in one call, with objects already written as JSON."""
+    """Lists of ids from conversations in memory. SentencePiece gets only the turns, with objects already as JSON."""
     model, file = _inputs(bench, bench.scaled(ENCODED))
 
     def run() -> Figures:
@@ -53,17 +55,26 @@ def encoding(bench: Bench) -> Figures:
         from streamdata.trm import TRMTokenizer
 
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
-        histories = [record["history"] for record in islice(records(file), ENCODED)]
-        contents = (turn["content"] for history in histories for turn in history)
-        texts = [text if isinstance(text, str) else json.dumps(text, ensure_ascii=False) for text in contents]
+        histories = [record["history"] for record in records(file)]
+        batches = [histories[start : start + AT_ONCE] for start in range(0, len(histories), AT_ONCE)]
+        texts = [[_text(turn["content"]) for history in batch for turn in history] for batch in batches]
         reference, tokenizer = SentencePieceProcessor(model_file=str(model)), TRMTokenizer(model)
-
-        began = perf_counter()
-        reference.encode(texts, num_threads=1)
-        between = perf_counter()
-        for history in histories:
-            tokenizer.encode_conversation(history)
-        ended = perf_counter()
-        return {"conversations": len(histories), "sentencepiece_s": between - began, "encode_s": ended - between}
+        return {
+            "conversations": len(histories),
+            "sentencepiece_s": _seconds(partial(reference.encode, num_threads=1), texts),
+            "batched_s": _seconds(tokenizer.encode_conversations, batches),
+            "one_by_one_s": _seconds(tokenizer.encode_conversation, histories),
+        }
 
     return bench.repeat(run)
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def _seconds(encode: Callable[[Any], Any], inputs: list[Any]) -> float:
+    began = perf_counter()
+    for one in inputs:
+        encode(one)
+    return perf_counter() - began

@@ -8,7 +8,7 @@ from benchmarks.settings import BenchmarkError
 PANELS = {
     "Raw JSONL to packed batches, GPT-2": (
         "floor-orjson", "jsonl", "jsonl-threads", "dataloader", "datasets-gigatoken", "datasets-tuned",
-        "zephon-threads", "zephon-processes", "datasets-usual",
+        "zephon-threads", "zephon-inline", "datasets-usual",
     ),
     "Tokenized beforehand": ("tokens", "tokens-threads", "litdata", "litdata-workers"),
     "SmolLM2, text and chat": ("smollm2-fast", "smollm2-plain", "smollm2-reference", "chat-ours", "chat-datasets"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.settings import BenchmarkError, Figures
 
-PEERS = ("datasets-tuned", "zephon-threads", "zephon-processes")
+PEERS = ("datasets-tuned", "zephon-threads", "zephon-inline")
 # Storage, workers, cores and accelerators must not change a row.
 SAME_ROWS = (
     ("jsonl", "jsonl-threads", "dataloader", "one-core", "memory-corpus", "s3-jsonl", "s3-0ms", "s3-50ms"),
@@ -104,8 +104,9 @@ TARGETS = (
     Target("Planning 10 M insertions, memory", "under", 1000, MEGABYTES, lambda get: get("plan", "peak_mb")),
     Target("Throughput with 2% of the tokens rewritten", "over", 0.9, SHARE, _ratio("inject", "jsonl")),
     Target("Opening 1 M tool-calling conversations", "under", 200, MEGABYTES, lambda get: get("trm-open", "peak_mb")),
-    Target("Encoding them against SentencePiece's batch speed", "at least", 0.7, SHARE,
-           lambda get: get("trm-encode", "sentencepiece_s") / get("trm-encode", "encode_s")),
+    Target("Encoding them in batches against SentencePiece's batch speed", "at least", 0.7, SHARE,
+           lambda get: get("trm-encode", "sentencepiece_s") / get("trm-encode", "batched_s"),
+           ("one by one", lambda get: get("trm-encode", "sentencepiece_s") / get("trm-encode", "one_by_one_s"))),
 )
 # fmt: on
 
