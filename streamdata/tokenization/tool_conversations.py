@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from streamdata.core.chunks import Ids, Indices, offsets_of
+from streamdata.core.background import available_cores
+from streamdata.core.chunks import Ids, Indices
 from streamdata.core.errors import ConfigError, DataError, did_you_mean
 from streamdata.core.options import Options
-from streamdata.tokenization.base import Encoded, Tokenizer
+from streamdata.tokenization.base import Tokenizer
 
 RESERVED = ("<pad>", "<unk>", "<bos>", "<eos>")  # ids 0 to 3
 MARKERS = (
@@ -39,11 +42,13 @@ Parts = list[str]
 _SPEAKERS = {role: f"<{role}>" for role in ("user", "assistant", "system")}
 _ROLE_OF = {token: ROLE_IDS.get(token.strip("</>"), 0) for token in SPECIAL_TOKENS}
 _ROLE_OF |= dict.fromkeys(("<tool_name>", "<tool_args>"), ROLE_IDS["tool_call"])
-_NUMBER_OF = {token: number for number, token in enumerate(SPECIAL_TOKENS)}
-_ROLES = np.array(list(_ROLE_OF.values()), dtype=np.int32)
+_FEWEST_FOR_THREADS = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
+# What json.dumps(ensure_ascii=False) builds anew for every value, which takes longer than writing a small one.
+_json_pieces = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
+)
 
 
 class LengthOptions(Options):
@@ -59,6 +64,13 @@ class BadExampleError(DataError):
         self.reason = reason
 
 
+class Conversation(NamedTuple):
+    input_ids: list[int]
+    role_ids: list[int]
+    truncated: bool
+    mended: bool  # whether it held half a surrogate pair
+
+
 class Conversations(NamedTuple):
     """Several encoded conversations, end to end."""
 
@@ -66,7 +78,7 @@ class Conversations(NamedTuple):
     role_ids: Ids
     offsets: Indices
     truncated: NDArray[np.bool_]
-    mended: NDArray[np.bool_]  # which held half a surrogate pair
+    mended: NDArray[np.bool_]
 
 
 def parts_of(history: Any) -> Parts:
@@ -92,14 +104,23 @@ def parts_of(history: Any) -> Parts:
     return parts
 
 
+def as_object(value: Any) -> Any:
+    """The object that a string spells, if it does: a Parquet column cannot hold objects with differing keys."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def _call(content: Any, number: int) -> tuple[str, ...]:
-    if isinstance(content, str):
-        return "<tool_call>", content, "</tool_call>", ""
-    name = content.get("name") if isinstance(content, dict | Mapping) else None
+    call = as_object(content)
+    name = call.get("name") if isinstance(call, dict) else None
     if not name or not isinstance(name, str):
+        if isinstance(content, str):
+            return "<tool_call>", content, "</tool_call>", ""
         message = f"turn {number} is a tool call without a name. Write its content as {{name, arguments}}."
         raise BadExampleError(message, "no_tool_name")
-    arguments = content.get("arguments")
+    arguments = call.get("arguments")
     written = "{}" if arguments is None else _text(arguments, number)
     return "<tool_call>", "", "<tool_name>", name, "<tool_args>", written, "</tool_call>", ""
 
@@ -110,8 +131,8 @@ def _text(content: Any, number: int) -> str:
     if content is None:
         raise BadExampleError(f'the content of turn {number} is null. Give it text ("" will do) or an object.')
     try:
-        return _to_json(content)
-    except (TypeError, ValueError) as error:
+        return "".join(_json_pieces(content, 0))
+    except (TypeError, ValueError, RecursionError) as error:
         raise BadExampleError(f"the content of turn {number} is not JSON ({error}). Convert it to text.") from None
 
 
@@ -126,45 +147,61 @@ class ConversationEncoder:
         remedy = "Train one with TRMTokenizer.train or `streamdata train-tokenizer`."
         if missing := [token for token in SPECIAL_TOKENS if token != "<unk>" and token not in tokenizer.special]:
             raise ConfigError(f"Tokenizer {tokenizer.name} lacks the markers {', '.join(missing)}. {remedy}")
-        ids = [tokenizer.token_id(token) for token in SPECIAL_TOKENS]
-        if ids[:4] != [0, 1, 2, 3] or tokenizer.padding_id != 0:
-            raise ConfigError(f"Tokenizer {tokenizer.name} must have {', '.join(RESERVED)} as ids 0 to 3. {remedy}")
-        self.tokenizer = tokenizer
-        self.marker_ids = np.array(ids, dtype=np.int32)
+        processor: Any = getattr(tokenizer, "processor", None)
+        if processor is None or tokenizer.padding_id or tuple(map(processor.id_to_piece, range(4))) != RESERVED:
+            wanted = f"a SentencePiece model with {', '.join(RESERVED)} as ids 0 to 3"
+            raise ConfigError(f"Tokenizer {tokenizer.name} is not {wanted}. {remedy}")
+        self.token_ids: dict[str, int] = {token: processor.piece_to_id(token) for token in SPECIAL_TOKENS}
+        self._tokenizer, self._processor = tokenizer, processor
+        self._markers = {token: (token_id, [_ROLE_OF[token]]) for token, token_id in self.token_ids.items()}
+        # Models from elsewhere may hold the markers as user-defined symbols, which typed text does encode to.
+        self._typable = frozenset(i for i in tokenizer.special.values() if not processor.is_control(i))
+
+    def encode_one(self, parts: Parts, limit: int | None, truncate: Truncate) -> Conversation:
+        """Text by text: for so few, starting SentencePiece's threads would cost more than the work."""
+        try:
+            return self._lay_out(parts, self._processor.encode, limit, truncate)
+        except (UnicodeError, TypeError, RuntimeError):  # each release's way of refusing half a surrogate pair
+            mended = [_SURROGATE.sub("\ufffd", part) for part in parts]
+            return self._lay_out(mended, self._processor.encode, limit, truncate)._replace(mended=True)
+
+    def encode_each(self, conversations: Sequence[Parts], limit: int | None, truncate: Truncate) -> list[Conversation]:
+        # System prompts and tool names recur, and are tokenized once.
+        texts = list(dict.fromkeys(chain.from_iterable(parts[1::2] for parts in conversations)))
+        if len(texts) >= _FEWEST_FOR_THREADS:
+            with suppress(UnicodeError, TypeError, RuntimeError):  # `encode_one` finds the text, and mends it
+                ids = dict(zip(texts, self._processor.encode(texts, num_threads=available_cores()), strict=True))
+                return [self._lay_out(parts, ids.__getitem__, limit, truncate) for parts in conversations]
+        return [self.encode_one(parts, limit, truncate) for parts in conversations]
 
     def encode(self, conversations: Sequence[Parts], limit: int | None, truncate: Truncate) -> Conversations:
-        """One call to the tokenizer for all of them, and no Python work for each token."""
-        parts = list(chain.from_iterable(conversations))
-        texts, count = parts[1::2], len(parts) // 2
-        markers = np.fromiter(map(_NUMBER_OF.__getitem__, parts[::2]), np.int64, count)
-        # System prompts, tool names and the empty text recur, and are tokenized once.
-        distinct: dict[str, int] = {}
-        chosen = np.array([distinct.setdefault(text, len(distinct)) for text in texts], dtype=np.int64)
-        encoded, mended_texts = self._encode(list(distinct))
+        ids, roles, ends, truncated, mended = array("i"), bytearray(), [0], [], []
+        for one in self.encode_each(conversations, limit, truncate):
+            ids.fromlist(one.input_ids)
+            roles.extend(one.role_ids)
+            ends.append(len(ids))
+            truncated.append(one.truncated)
+            mended.append(one.mended)
+        tokens = np.array(ids, dtype=np.int32), np.array(roles, dtype=np.int32)
+        return Conversations(*tokens, np.array(ends, np.int64), np.array(truncated, bool), np.array(mended, bool))
 
-        sizes = np.diff(encoded.offsets)[chosen] + 1
-        starts = offsets_of(sizes)
-        # Each text is copied with the id before it, which its marker then overwrites.
-        places = np.arange(starts[-1]) + np.repeat(encoded.offsets[chosen] - starts[:-1], sizes)
-        ids = np.concatenate([np.zeros(1, np.int32), encoded.ids]).take(places)
-        ids[starts[:-1]] = self.marker_ids[markers]
-        roles = np.repeat(_ROLES[markers], sizes)
-        firsts = offsets_of(list(map(len, conversations))) // 2
-        offsets = starts[firsts]
-        mended = np.diff(offsets_of(mended_texts[chosen])[firsts]) > 0
-
-        lengths = np.diff(offsets)
-        if limit is None or not (truncated := lengths > limit).any():
-            return Conversations(ids, roles, offsets, np.zeros(len(lengths), dtype=bool), mended)
-        kept = np.ones(len(ids), dtype=bool)
-        for start, length in zip(offsets[:-1][truncated].tolist(), lengths[truncated].tolist(), strict=True):
-            head, tail = kept_ranges(length, limit, truncate)
-            kept[start + head.stop : start + tail.start] = False
-        return Conversations(ids[kept], roles[kept], offsets_of(np.minimum(lengths, limit)), truncated, mended)
-
-    def _encode(self, texts: list[str]) -> tuple[Encoded, NDArray[np.bool_]]:
-        try:
-            return self.tokenizer.encode(texts), np.zeros(len(texts), dtype=bool)
-        except (UnicodeError, TypeError, RuntimeError):  # each library's way of refusing half a surrogate pair
-            mended = [_SURROGATE.sub("\ufffd", text) for text in texts]
-            return self.tokenizer.encode(mended), np.array([a != b for a, b in zip(texts, mended, strict=True)])
+    def _lay_out(
+        self, parts: Parts, ids_of: Callable[[str], list[int]], limit: int | None, truncate: Truncate
+    ) -> Conversation:
+        ids: list[int] = []
+        roles: list[int] = []
+        markers, typable, remaining = self._markers, self._typable, iter(parts)
+        for marker in remaining:
+            marker_id, role = markers[marker]
+            ids.append(marker_id)
+            if text := next(remaining):
+                written = ids_of(text)
+                if typable and not typable.isdisjoint(written):
+                    written = self._tokenizer.encode([text]).ids.tolist()
+                ids += written
+                role = role * (1 + len(written))
+            roles += role
+        if limit is None or len(ids) <= limit:
+            return Conversation(ids, roles, False, False)
+        head, tail = kept_ranges(len(ids), limit, truncate)
+        return Conversation(ids[head] + ids[tail], roles[head] + roles[tail], True, False)

@@ -22,6 +22,7 @@ from streamdata.tokenization.tool_conversations import (
     ConversationEncoder,
     LengthOptions,
     Parts,
+    as_object,
     parts_of,
 )
 from streamdata.transforms.tokenize import Encode, TokenizerOptions
@@ -90,7 +91,7 @@ def read_example(record: Record) -> tuple[Parts, str | None]:
     if decision != "tool_call":
         hint = did_you_mean(str(decision), DECISIONS)
         raise BadExampleError(f"unknown decision {decision!r:.60}. {hint}", "unknown_decision")
-    if (name := name_of(record.get("tool"))) is None:
+    if (name := name_of(as_object(record.get("tool")))) is None:
         message = "the decision is a tool call without a name. Write its 'tool' as {name, arguments}."
         raise BadExampleError(message, "no_tool_name")
     return parts, name

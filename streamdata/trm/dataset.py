@@ -7,8 +7,9 @@ from array import array
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 import numpy as np
 import torch
 from torch.utils.data import Dataset
@@ -16,6 +17,7 @@ from torch.utils.data import Dataset
 from streamdata.core.chunks import Indices, Record
 from streamdata.core.errors import DataError, StorageError
 from streamdata.core.log import Notices
+from streamdata.sources.formats.json_values import decode_json
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.tokenization.tool_conversations import (
     BadExampleError,
@@ -30,6 +32,13 @@ from streamdata.trm.line_index import LineIndex
 Sample = dict[str, torch.Tensor]
 
 _OWNER = "TRMToolCallingDataset"
+
+
+class _OnlyHistory(msgspec.Struct, gc=False):
+    history: Any
+
+
+_only_history = msgspec.json.Decoder(_OnlyHistory).decode
 
 
 class _DatasetOptions(LengthOptions):
@@ -74,7 +83,7 @@ class TRMToolCallingDataset(Dataset[Sample]):
     def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
         """Several samples at once, which is how a `DataLoader` asks and is much faster."""
         numbers = self._numbers(indices)
-        conversations = [parts_of(record["history"]) for record in self._index.read(numbers)]
+        conversations = [parts_of(_history(line)) for line in self._index.lines(numbers)]
         encoded = self._encoder.encode(conversations, self.max_seq_len, self.truncate)
         if encoded.truncated.any():
             self._truncated.numpy()[numbers[encoded.truncated]] = True
@@ -103,7 +112,7 @@ class TRMToolCallingDataset(Dataset[Sample]):
 
     def get_record(self, index: int) -> Record:
         """The record as it is written."""
-        return self._index.read(self._numbers([index]))[0]
+        return _record(self._index.lines(self._numbers([index]))[0])
 
     def get_slots(self, index: int) -> dict[str, Any]:
         """The record's `slots`, for an outside extractor: those among `slot_fields`, if that was given."""
@@ -143,6 +152,18 @@ class TRMToolCallingDataset(Dataset[Sample]):
             if not -size <= number < size:
                 raise IndexError(f"index {number} is outside the {size} samples of {self._index.source.location}")
         return np.array(numbers, dtype=np.int64) % max(1, size)
+
+
+def _record(line: bytes) -> Record:
+    return cast(Record, decode_json([line]).content[0])
+
+
+def _history(line: bytes) -> Any:
+    """The schemas in `tools` are often most of a line, so they are passed over."""
+    try:
+        return _only_history(line).history
+    except (ValueError, msgspec.MsgspecError):
+        return _record(line)["history"]
 
 
 def _label(index: LineIndex, names: list[str] | None) -> tuple[dict[str, int], np.ndarray]:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import Indices, Record, Records
+from streamdata.core.chunks import Indices, Records
 from streamdata.core.cursor import Cursor
 from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.lane import Lane
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Reading, UnreadableError
-from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineRanges
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
@@ -46,7 +45,7 @@ class LineIndex:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def read(self, numbers: Indices) -> list[Record]:
+    def lines(self, numbers: Indices) -> list[bytes]:
         files, starts, sizes = (np.asarray(held)[numbers] for held in (self._files, self._starts, self._sizes))
         order = np.argsort(numbers, kind="stable")
         files, starts, stops = files[order], starts[order], (starts + sizes)[order]
@@ -59,7 +58,7 @@ class LineIndex:
             if turn in run_stops:
                 block, base = opened[file].read(start, run_stops[turn]), start
             lines[position] = block[start - base : stop - base]
-        return list(decode_json(lines).content)
+        return lines
 
     def _open(self, file: int) -> OpenFile:
         catalog = self.source.location.catalog

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,9 +12,10 @@ from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.options import Options
 from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
 from streamdata.tokenization.tool_conversations import (
-    SPECIAL_TOKENS,
     BadExampleError,
+    Conversation,
     ConversationEncoder,
+    Parts,
     Truncate,
     parts_of,
 )
@@ -29,8 +29,9 @@ class _EncodeOptions(Options):
 
 
 @lru_cache(maxsize=8, typed=True)
-def _checked(max_length: int | None, truncate: str) -> _EncodeOptions:
-    return _EncodeOptions.checked("encode_conversation", {"max_length": max_length, "truncate": truncate})
+def _checked(max_length: int | None, truncate: str) -> tuple[int | None, Truncate]:
+    options = _EncodeOptions.checked("encode_conversation", {"max_length": max_length, "truncate": truncate})
+    return options.max_length, options.truncate
 
 
 class TRMTokenizer:
@@ -50,7 +51,7 @@ class TRMTokenizer:
         self._tokenizer = SentencePieceTokenizer(self._model, self.name_or_path)
         self._encoder = ConversationEncoder(self._tokenizer)
         self.vocab_size: int = self._tokenizer.vocab_size
-        self.special_token_ids = dict(zip(SPECIAL_TOKENS, self._encoder.marker_ids.tolist(), strict=True))
+        self.special_token_ids = dict(self._encoder.token_ids)
         self.num_truncated = 0
 
     @classmethod
@@ -91,25 +92,26 @@ class TRMTokenizer:
 
         One that is too long keeps BOS, EOS and its newest tokens, or with `truncate="right"` its oldest.
         """
-        return self.encode_conversations([history], max_length, truncate=truncate)[0]
+        limit, side = _checked(max_length, truncate)
+        return self._as_lists(self._encoder.encode_one(parts_of(history), limit, side))
 
     def encode_conversations(
         self, histories: Iterable[History], max_length: int | None = 2048, *, truncate: Truncate = "left"
     ) -> list[dict[str, list[int]]]:
-        """`encode_conversation` of each, several times faster than one by one."""
-        options, conversations = _checked(max_length, truncate), []
-        try:
-            for history in histories:
+        """`encode_conversation` of each, on all cores."""
+        limit, side = _checked(max_length, truncate)
+        conversations: list[Parts] = []
+        for history in histories:
+            try:
                 conversations.append(parts_of(history))
-        except BadExampleError as error:
-            raise DataError(f"Conversation {len(conversations) + 1}: {error}") from None
-        encoded = self._encoder.encode(conversations, options.max_length, options.truncate)
-        self.num_truncated += int(encoded.truncated.sum())
-        ids, roles = encoded.input_ids, encoded.role_ids
-        return [
-            {"input_ids": ids[a:b].tolist(), "role_ids": roles[a:b].tolist(), "attention_mask": [1] * (b - a)}
-            for a, b in pairwise(encoded.offsets.tolist())
-        ]
+            except BadExampleError as error:
+                raise DataError(f"histories[{len(conversations)}]: {error}") from None
+        return list(map(self._as_lists, self._encoder.encode_each(conversations, limit, side)))
+
+    def _as_lists(self, conversation: Conversation) -> dict[str, list[int]]:
+        ids, roles, truncated, _ = conversation
+        self.num_truncated += truncated
+        return {"input_ids": ids, "role_ids": roles, "attention_mask": [1] * len(ids)}
 
     def serialized_model_proto(self) -> bytes:
         """The model, under the name that SentencePiece gives it and `load_tokenizer` looks for."""
