@@ -1,8 +1,9 @@
 """A `datasets` object as a source."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,26 @@ def rows_of(columns: dict[str, list[Any]]) -> list[Record]:
 
 
 def iterate(dataset: Any) -> Iterator[list[Record]]:
+    own = dataset.with_format(None)
+    own._ex_iterable = _own_steps(own._ex_iterable)
+    # A batch gives each record the keys of all the others, so records without a schema come singly.
+    uniform = own.features is not None or own._ex_iterable.iter_arrow is not None
     # `iter` does not shard itself inside a DataLoader worker, as `for` would. Left half-read, it can hang at exit.
-    with closing(dataset.iter(_BATCH_ROWS)) as batches:
-        yield from map(rows_of, batches)
+    with closing(own.iter(_BATCH_ROWS if uniform else 1)) as batches:
+        records = chain.from_iterable(map(rows_of, batches))
+        while group := list(islice(records, _BATCH_ROWS)):
+            yield group
+
+
+def _own_steps(step: Any) -> Any:
+    """Each step of an IterableDataset keeps its place on itself, so two lanes that shared one would skip records."""
+    step = copy.copy(step)
+    for name, value in vars(step).items():
+        if name == "ex_iterable":
+            setattr(step, name, _own_steps(value))
+        elif name == "ex_iterables":
+            setattr(step, name, [_own_steps(inner) for inner in value])
+    return step
 
 
 def _digest(records: list[Record]) -> str:
@@ -48,7 +66,8 @@ class TableCatalog(Catalog, Layout):
     """A `Dataset`: one part, cut into ranges of rows."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset.with_format(None)
+        self._stored = dataset.with_format(None)
+        self._dataset = dataset if dataset.format["type"] == "custom" else self._stored  # keep `with_transform`
         rows = len(dataset)
         self.sizes = np.array([rows])
         self.weights = [min(_UNIT_ROWS, rows - start) for start in range(0, rows, _UNIT_ROWS)]
@@ -69,7 +88,7 @@ class TableCatalog(Catalog, Layout):
 
     def identity(self) -> str:
         rows = len(self._dataset)
-        sample = rows_of(self._dataset[list(range(0, rows, max(1, rows // 64)))])
+        sample = rows_of(self._stored[list(range(0, rows, max(1, rows // 64)))])
         return f"a Dataset of {rows} rows, sample {_digest(sample)}"
 
 
@@ -94,9 +113,8 @@ class IterableCatalog(Catalog):
         self.sizes = np.ones(dataset.num_shards if _splits_cleanly(dataset) else 1, dtype=np.int64)
 
     def open(self, part: int) -> Layout:
-        # A new object each time: `datasets` keeps an iterator's place on the data set itself.
         shards = len(self.sizes)
-        return _Shard(self._dataset.shard(shards, part) if shards > 1 else self._dataset.with_format(None))
+        return _Shard(self._dataset.shard(shards, part) if shards > 1 else self._dataset)
 
     def show(self, part: int) -> str:
         return f"shard {part} of the IterableDataset"
@@ -104,7 +122,7 @@ class IterableCatalog(Catalog):
     name = show
 
     def identity(self) -> str:
-        first = [record for records in islice(iterate(self._dataset.with_format(None)), 1) for record in records]
+        first = [record for records in islice(iterate(self._dataset), 1) for record in records]
         return f"an IterableDataset of {len(self.sizes)} shard(s), sample {_digest(first)}"
 
 

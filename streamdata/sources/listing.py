@@ -9,15 +9,16 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from streamdata.core.errors import ConfigError, StorageError, did_you_mean
+from streamdata.core.errors import ConfigError, DataError, StorageError, did_you_mean
 from streamdata.core.log import warn
-from streamdata.sources.formats.names import format_named, is_clutter
+from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.local import BROKEN_LINK, LocalStore
 from streamdata.sources.stores.retry import DeniedError, MissingError
 
 _WILDCARD = re.compile(r"[*?\[]")
+_BESIDE_SAVED_DATA = re.compile(r"(^|/)(state\.json|cache-\w+\.arrow)$")
 
 
 def scheme_of(path: str) -> str:
@@ -79,7 +80,17 @@ def list_files(store: Store, path: str) -> list[Entry]:
         raise denied or _nothing_at(store, path, pattern)
     if broken := next((entry for entry in files if entry.size == BROKEN_LINK), None):
         raise MissingError(f"{broken.path} is a link to a file that is missing. Mend the link, or remove it.")
+    _report_empty(store, sorted(entry.path for entry in files if entry.size == 0))
     return sorted(files)
+
+
+def _report_empty(store: Store, paths: list[str]) -> None:
+    """An empty file is in no lane's share, so no reader would ever see it."""
+    for shown in map(store.show, paths):
+        if format_named(shown) in {"parquet", "arrow", "zip", "webdataset"} or COMPRESSED.search(shown):
+            raise DataError(f"{shown} is empty, which no whole file of its kind is. Fetch it again, or remove it.")
+    if paths:
+        warn(f"{len(paths)} file(s) are empty, such as {store.show(paths[0])}.")
 
 
 def _matching(store: Store, pattern: str) -> list[Entry]:
@@ -87,17 +98,30 @@ def _matching(store: Store, pattern: str) -> list[Entry]:
     rest = re.sub(r"\*\*(?=[^/])", "**/*", pattern[len(prefix) :])
     stem = prefix.rpartition("/")[2]
     try:
-        matches = re.compile(glob_translate(re.sub(r"([*?\[])", r"[\1]", stem) + rest)).match
+        exact = re.compile(glob_translate(re.sub(r"([*?\[])", r"[\1]", stem) + rest))
     except (ValueError, re.error):
         raise ConfigError(f"{store.show(pattern)}: '**' must stand alone between slashes, as in a/**/*.json.") from None
     start = len(prefix) - len(stem)
     shows_hidden = "/." in f"/{stem}{rest}"
-    found = [
-        entry
+    alike = re.compile(exact.pattern, re.IGNORECASE).match
+    found = {
+        name: entry
         for entry in store.walk(prefix, None if "**" in rest else rest.count("/") + 1)
-        if matches(entry.path[start:]) and (shows_hidden or "/." not in f"/{entry.path[start:]}")
-    ]
-    return [entry for entry in found if not is_clutter(entry.path[start:])] if rest.endswith("*") else found
+        if alike(name := entry.path[start:]) and (shows_hidden or "/." not in f"/{name}")
+    }
+    found = _without_clutter(found) if rest.endswith("*") else found
+    if others := sorted(name for name in found if not exact.match(name)):
+        warn(f"{store.show(pattern)}: passing over {len(others)} file(s) for their letter case, such as {others[0]}.")
+    return [entry for name, entry in found.items() if exact.match(name)]
+
+
+def _without_clutter(files: dict[str, Entry]) -> dict[str, Entry]:
+    saved = {posixpath.dirname(name) for name in files if posixpath.basename(name) == "dataset_info.json"}
+    return {
+        name: entry
+        for name, entry in files.items()
+        if not is_clutter(name) and not (_BESIDE_SAVED_DATA.search(name) and posixpath.dirname(name) in saved)
+    }
 
 
 def _literal_prefix(store: Store, pattern: str) -> str:
@@ -121,7 +145,7 @@ def _in_folder(store: Store, folder: str) -> list[Entry]:
         return [entry for name, entry in files.items() if re.fullmatch(r"data-\d+-of-\d+\.arrow|dataset\.arrow", name)]
     if "_INCOMPLETE" in files:
         raise StorageError(f"{store.show(folder)} holds an export that did not finish. Run the export again.")
-    kept = {name: entry for name, entry in files.items() if not is_clutter(name)}
+    kept = _without_clutter(files)
     data = {name: entry for name, entry in kept.items() if format_named(name) or "." not in posixpath.basename(name)}
     if store.options.format == "tokens":
         data = {name: entry for name, entry in kept.items() if format_named(name) == "tokens"} or data
@@ -130,6 +154,8 @@ def _in_folder(store: Store, folder: str) -> list[Entry]:
             f"{store.show(folder)}: passing over {len(others)} file(s) not named as data, such as {others[0]}. "
             "To read them, give a pattern."
         )
+    if mixed := mixed_formats(sorted(data)):
+        warn(f"{store.show(folder)}: {mixed} To choose among them, give a pattern.")
     return list((data or kept).values())
 
 

@@ -28,6 +28,7 @@ class SourceOptions(Options):
     sample_by: Literal["line", "paragraph", "file"] = Field("line", description="What a record of plain text is.")
     encoding: str | None = Field(None, description="Needed only for text that is not UTF-8, UTF-16 or UTF-32.")
     delimiter: str | None = Field(None, min_length=1, max_length=1, description="Of CSV; found if left out.")
+    quoting: bool = Field(True, description="Whether double quotes enclose values in CSV and TSV, or are just text.")
     skip_rows: int = Field(0, ge=0, description="Lines above the header of a CSV file.")
 
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = Field(
@@ -52,9 +53,17 @@ class SourceOptions(Options):
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
+            "a".encode(name or "utf-8")  # hex and rot13 are codecs too, but not of text
             return name and codecs.lookup(name).name
         except LookupError:
             raise ValueError(f"'{name}' is not an encoding that Python knows; try utf-8, cp1252 or cp949") from None
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _usable_delimiter(cls, given: Any) -> Any:
+        if given in ('"', "\n", "\r"):
+            raise ValueError("a quote or a line end cannot separate values")
+        return "\t" if given == "\\t" else given  # as a shell and unquoted YAML pass it
 
     @model_validator(mode="after")
     def _token_options_need_tokens(self) -> Self:
@@ -63,6 +72,11 @@ class SourceOptions(Options):
                 "dtype and column describe token shards: add format: tokens, or name a text column in tokenize"
             )
         return self
+
+    @property
+    def takes_bare_values(self) -> bool:
+        """Whether a record may be a string or a list instead of an object."""
+        return self.reads_items or self.format == "tokens"
 
     def deciding(self) -> dict[str, Any]:
         """The options that decide the records. Which Hub files are meant shows in the listing."""

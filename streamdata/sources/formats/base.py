@@ -34,6 +34,10 @@ def too_large(options: SourceOptions, place: int | None) -> UnreadableError:
     )
 
 
+def filters_need_parquet() -> UnreadableError:
+    return UnreadableError("the source's filters work on Parquet, which this is not. Use the filter transform.")
+
+
 class Fault(NamedTuple):
     """What is wrong with one record."""
 
@@ -63,6 +67,7 @@ class Layout(ABC):
 
     weights: list[int]  # of its units, in proportion to their size
     signature: int = 0  # of its first bytes, to notice other content of the same size on resume
+    may_be_parquet = False
 
     @abstractmethod
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:

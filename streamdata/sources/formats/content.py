@@ -8,6 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -23,6 +24,7 @@ else:
 _PIECE_BYTES = 1 << 18
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _MOST_HELD_BYTES = 32 << 20
+_CORRUPT = (zlib.error, OSError, lzma.LZMAError, zstd.ZstdError)
 
 
 class Content:
@@ -63,6 +65,7 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
+    "lzma": lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE),
 }
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
@@ -82,12 +85,12 @@ def decompress(blocks: Iterable[bytes], codec: str) -> Iterator[bytes]:
     for block in blocks:
         data = block
         while data or (decoder is not None and not decoder.needs_input):
-            if decoder is None and codec != "deflate" and not (data := data.lstrip(b"\0")):
+            if decoder is None and codec in _MAGIC and not (data := data.lstrip(b"\0")):
                 break  # padding between streams
             decoder = decoder or DECOMPRESSORS[codec]()
             try:
                 piece = decoder.decompress(data, _PIECE_BYTES)
-            except (zlib.error, OSError, lzma.LZMAError, zstd.ZstdError) as error:
+            except _CORRUPT as error:
                 raise UnreadableError(f"the {codec} data is corrupt ({error}). Fetch the file again.") from None
             data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
             if piece:
@@ -96,18 +99,46 @@ def decompress(blocks: Iterable[bytes], codec: str) -> Iterator[bytes]:
         raise UnreadableError(f"the {codec} data is truncated: it stops before its end. Fetch the file again.")
 
 
-def within_limit(pieces: Iterable[bytes], packed_bytes: int, options: SourceOptions) -> Iterator[bytes]:
-    left = max(_ALWAYS_ALLOWED_BYTES, packed_bytes * options.max_expansion)
+def unpacks(head: bytes) -> bool:
+    """Whether these first bytes are compressed data, and do not just begin like it."""
+    if (codec := compression_of(head)) is None:
+        return False
+    try:
+        DECOMPRESSORS[codec]().decompress(head, _PIECE_BYTES)
+    except _CORRUPT:
+        return False
+    return True
+
+
+def check_expansion(unpacked_bytes: int, packed_bytes: int, options: SourceOptions) -> None:
+    if unpacked_bytes > max(_ALWAYS_ALLOWED_BYTES, packed_bytes * options.max_expansion):
+        raise UnreadableError(
+            f"it unpacks to more than the limit of {options.max_expansion} times its size. "
+            "If that is right, raise the source's max_expansion."
+        )
+
+
+def _within_limit(pieces: Iterable[bytes], packed_bytes: int, options: SourceOptions) -> Iterator[bytes]:
+    unpacked = 0
     for piece in pieces:
-        if (left := left - len(piece)) < 0:
-            raise UnreadableError(
-                f"it unpacks to more than the limit of {options.max_expansion} times its size. "
-                "If that is right, raise the source's max_expansion."
-            )
+        check_expansion(unpacked := unpacked + len(piece), packed_bytes, options)
         yield piece
 
 
-def unpack(content: Content, codec: str) -> Content:
+def _refuse_early(prefix: bytes, codec: str, total: int, packed_bytes: int, options: SourceOptions) -> None:
+    """Scales up what a prefix unpacks to: parsing all the way to the limit could take minutes."""
+    unpacked = 0
+    for piece in _until_fault(decompress([prefix], codec)):
+        unpacked += len(piece)
+        check_expansion(unpacked * max(total, len(prefix)) // len(prefix), packed_bytes, options)
+
+
+def _until_fault(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    with suppress(UnreadableError):  # a prefix is truncated by its nature
+        yield from pieces
+
+
+def unpack(content: Content, codec: str, packed_bytes: int, options: SourceOptions) -> Content:
     """The total is scaled up from what a fixed prefix unpacks to, rounded so that no library's habits show in it."""
     prefix_bytes = 2 << 20 if codec == "bzip2" else 1 << 18  # bzip2 gives nothing until a whole block is in
     first = _take(content.blocks, prefix_bytes + 1)
@@ -126,10 +157,12 @@ def unpack(content: Content, codec: str) -> Content:
         if prefix_done or (unpacked := unpacked + len(piece)) >= _MOST_HELD_BYTES:
             break
     total = min(unpacked, _MOST_HELD_BYTES)
+    if total == _MOST_HELD_BYTES:
+        _refuse_early(first[:prefix_bytes], codec, content.total, packed_bytes, options)
     if len(first) > prefix_bytes:
         coarseness = max(0, total.bit_length() - 6)
         total = max(total >> coarseness << coarseness, prefix_bytes) * content.total // prefix_bytes
-    return Content(chain(_releasing(held), pieces), total)
+    return Content(_within_limit(chain(_releasing(held), pieces), packed_bytes, options), total)
 
 
 def _releasing(held: list[bytes]) -> Iterator[bytes]:
@@ -206,6 +239,14 @@ class Forward(io.RawIOBase):
             return False
         self._block = io.BytesIO(following := _take(self._blocks, 1))
         return not following
+
+    def skip_zeros(self) -> None:
+        while not self.at_end():
+            rest = self._block.read()
+            self._block = io.BytesIO(filled := rest.lstrip(b"\0"))
+            self._position += len(rest) - len(filled)
+            if filled:
+                return
 
     def read(self, size: int | None = -1) -> bytes:
         parts, left = [], sys.maxsize if size is None or size < 0 else size

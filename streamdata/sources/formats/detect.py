@@ -9,7 +9,7 @@ from functools import partial
 
 from streamdata.sources.files import HEAD_BYTES, OpenFile
 from streamdata.sources.formats import tokens, zip_archive
-from streamdata.sources.formats.base import Batch, Layout, Reading, UnreadableError
+from streamdata.sources.formats.base import Batch, Layout, Reading, UnreadableError, filters_need_parquet
 from streamdata.sources.formats.content import (
     Content,
     as_utf8,
@@ -17,19 +17,23 @@ from streamdata.sources.formats.content import (
     encoding_of,
     ends_lines_with_cr,
     unpack,
-    within_limit,
+    unpacks,
 )
 from streamdata.sources.formats.delimited import read_delimited
 from streamdata.sources.formats.json_stream import read_json
 from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineDecoder, LineRanges, read_lines
-from streamdata.sources.formats.names import COMPRESSED, format_named
-from streamdata.sources.formats.text import decode_text, read_text
+from streamdata.sources.formats.names import format_named
+from streamdata.sources.formats.text import decode_text, read_text, read_xml
 from streamdata.sources.options import SourceOptions
 
 _MOST_LAYERS = 3
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _ARROW = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_JSON = {"json", "jsonl"}
+_BINARY = {"parquet", "arrow", "zip", "webdataset"}
+_JSON_IDS = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*(\{\s*"[ -~]+"\s*:|\[(\s*\d+\s*[,\]]){2})')
+_WEB_PAGE = re.compile(rb"<!doctype html|<html", re.IGNORECASE)
 _REFUSED = {
     b"version https://git-lfs": "this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
     b"\x04\x22\x4d\x18": "this is compressed with LZ4. Unpack it, or use gzip, zstd, bzip2 or xz.",
@@ -48,7 +52,7 @@ def open_layout(file: OpenFile, reading: Reading) -> Layout:
 
 
 def _choose(file: OpenFile, reading: Reading) -> Layout:
-    options, head, named = reading.options, file.head, format_named(file.shown)
+    options, head = reading.options, file.head
     if head.startswith(zip_archive.MAGIC):
         return zip_archive.ZipArchive(file, options, read_content)
     _refuse_known_strangers(head)
@@ -56,61 +60,78 @@ def _choose(file: OpenFile, reading: Reading) -> Layout:
         from streamdata.sources.formats.parquet import Parquet
 
         return Parquet.of(file, options)
-    headerless = named in {"tokens", None} or (options.dtype and not COMPRESSED.search(file.shown))
-    if options.format == "tokens" and (head.startswith(tokens.MAGIC) or headerless):
-        if compression_of(head) and COMPRESSED.search(file.shown):
-            raise UnreadableError("token shards are read by ranges, so they cannot be compressed. Unpack it.")
+    if options.format == "tokens" and _is_token_shard(head, file.shown, options):
         return tokens.TokenShard(file, reading)
-    builder = "webdataset" if head[257:262] == b"ustar" else options.format or named
-    if builder == "webdataset" or (builder == "xml" and not head.lstrip().startswith((b"{", b"["))):
-        from streamdata.sources.formats.through_datasets import ThroughDatasets
-
-        return ThroughDatasets(file, builder)
-    plain = not compression_of(head) and not head.startswith(_ARROW) and encoding_of(head, options) == "utf-8"
-    if plain and not ends_lines_with_cr(head) and not options.reads_items:
+    binary = compression_of(head) or head.startswith(_ARROW) or _is_tar(head, options)
+    if not (binary or options.reads_items or ends_lines_with_cr(head)) and encoding_of(head, options) == "utf-8":
         kind = _kind_of_text(head, file.shown, options)
         if kind == "jsonl" or (kind == "text" and options.sample_by == "line"):
             return LineRanges(file, options, _json_lines(options) if kind == "jsonl" else decode_text)
     return _Whole(file, options)
 
 
+def _is_token_shard(head: bytes, name: str, options: SourceOptions) -> bool:
+    """Ids without a header can be any bytes, so they are what is left when the file is nothing else."""
+    if head.startswith(tokens.MAGIC):
+        return True
+    if unpacks(head) or head.startswith(_ARROW) or _is_tar(head, options) or _JSON_IDS.match(head):
+        return False
+    return format_named(name) in {"tokens", None} or (options.dtype is not None and format_named(name) not in _JSON)
+
+
+def _is_tar(head: bytes, options: SourceOptions) -> bool:
+    return head[257:265] in {b"ustar\x0000", b"ustar  \0"} or (options.format == "webdataset" and b"\0" in head)
+
+
 class _Whole(Layout):
     """A file that can only be read from its start."""
+
+    may_be_parquet = True
 
     def __init__(self, file: OpenFile, options: SourceOptions) -> None:
         self._file, self._options, self.weights = file, options, [1]
 
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         content = Content(self._file.blocks(0, self._file.size), self._file.size)
-        return read_content(content, self._file.shown, self._options)
+        return read_content(content, self._file.shown, self._file.size, self._options, columns)
 
 
-def read_content(content: Content, name: str, options: SourceOptions) -> Iterator[Batch]:
-    packed_bytes = content.total
+def read_content(
+    content: Content, name: str, packed_bytes: int, options: SourceOptions, columns: frozenset[str] | None
+) -> Iterator[Batch]:
     for _ in range(_MOST_LAYERS):
         if codec := compression_of(content.head):
-            content = unpack(content, codec)
-            content.blocks = within_limit(content.blocks, packed_bytes, options)
+            content = unpack(content, codec, packed_bytes, options)
+    if compression_of(content.head):
+        raise UnreadableError(f"it is compressed more than the limit of {_MOST_LAYERS} times over. Unpack it.")
     _refuse_known_strangers(content.head)
     if _PARQUET.match(content.head):
         from streamdata.sources.formats.parquet import read_packed_parquet
 
-        return read_packed_parquet(content, options)
+        return read_packed_parquet(content, options, columns)
+    if options.filters:
+        raise filters_need_parquet()
     if content.head.startswith(_ARROW):
         from streamdata.sources.formats.arrow import read_arrow
 
-        return read_arrow(content, options)
+        return read_arrow(content, options, columns)
+    if _is_tar(content.head, options):
+        from streamdata.sources.formats.webdataset import read_webdataset
+
+        return read_webdataset(content, options)
+    if options.format == "tokens" and _is_token_shard(content.head, name, options):
+        raise UnreadableError("token shards are read by ranges, so they cannot be compressed or archived. Unpack it.")
     content = as_utf8(content, options)
     kind = _kind_of_text(content.head, name, options)
     if kind == "jsonl":
         return read_lines(content, options, _json_lines(options))
     if kind in {"csv", "tsv"}:
         return read_delimited(content, options, "," if kind == "csv" else "\t")
-    return read_json(content, options) if kind == "json" else read_text(content, options)
+    return {"json": read_json, "xml": read_xml, "text": read_text}[kind](content, options)
 
 
 def _json_lines(options: SourceOptions) -> LineDecoder:
-    return partial(decode_json, bare_values=options.reads_items or options.format == "tokens")
+    return partial(decode_json, bare_values=options.takes_bare_values)
 
 
 def _refuse_known_strangers(head: bytes) -> None:
@@ -120,37 +141,50 @@ def _refuse_known_strangers(head: bytes) -> None:
 
 
 def _kind_of_text(head: bytes, name: str, options: SourceOptions) -> str:
-    if options.filters:
-        raise UnreadableError("the source's filters work on Parquet, which this is not. Use the filter transform.")
     stated = None if options.format == "tokens" else options.format
     if stated in {"text", "csv", "tsv"}:
         return stated
     named = stated or format_named(name)
+    if named == "text" and options.sample_by != "line":
+        return "text"
     start = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    line, complete, _ = start.partition(b"\n")
-    said_json = named in {"json", "jsonl"}
+    if kind := _kind_of_json(start, named, options, whole=len(head) < HEAD_BYTES):
+        return kind
+    if head.startswith(tokens.MAGIC) or named == "tokens":
+        raise UnreadableError("this looks like a token shard. Set the source's format to tokens.")
+    if _WEB_PAGE.match(start) and named != "xml" and not re.search(r"\.html?\b", name, re.IGNORECASE):
+        raise UnreadableError("this is a web page. Use the link to the raw file, or set the format to text.")
+    if named in _JSON or not start:
+        return "jsonl"
+    if named in _BINARY or (b"\0" in head and named not in {"text", "csv", "tsv"}):
+        expected = f"is not {named} data, whatever its name says" if named in _BINARY else "is in no known format"
+        raise UnreadableError(f"it {expected}: it starts with {head[:24]!r}. Fetch it again, or set the format.")
+    if named in {"csv", "tsv", "xml"}:
+        return named
+    return "csv" if options.delimiter or options.skip_rows else "text"
+
+
+def _kind_of_json(start: bytes, named: str | None, options: SourceOptions, *, whole: bool) -> str | None:
+    line, ended, rest = start.partition(b"\n")
+    said_json, cut_short = named in _JSON, not ended and not whole
     if start.startswith(b"{"):
         if _is_json(line):
             # One document on one line is walked, not parsed whole.
             return "json" if options.records and named == "json" else "jsonl"
-        if not complete and len(head) == HEAD_BYTES and (said_json or re.match(rb'\{\s*"', start)):
+        if cut_short and (said_json or re.match(rb'\{\s*"', start)):
             return "json" if options.records and named != "jsonl" else "jsonl"
         if re.match(rb'\{\s*"[^\n]*"\s*:', start) or said_json:
             return "json" if named != "jsonl" or line.strip() == b"{" else "jsonl"
-    if re.match(rb"\[\s*[-\d\]]", start) and (options.reads_items or options.format == "tokens"):
-        return "jsonl" if named != "json" or _is_json(line) else "json"
-    if re.match(rb'\[\s*\{\s*"', start) or (said_json and start.startswith(b"[") and not _json_follows(start)):
+    if re.match(rb'\[\s*\{\s*"', start):
         return "json"
-    if said_json or not start:
-        return "jsonl"
-    if head.startswith(tokens.MAGIC) or named == "tokens":
-        raise UnreadableError("this looks like a token shard. Set the source's format to tokens.")
-    if named in {"parquet", "arrow", "zip"} or (b"\0" in head and named not in {"text", "csv", "tsv"}):
-        expected = f"is not {named} data, whatever its name says" if named else "is in no format that is known here"
-        raise UnreadableError(f"it {expected}: it starts with {head[:24]!r}. Fetch it again, or set the format.")
-    if re.match(rb"<!doctype html|<html", start, re.IGNORECASE) and not re.search(r"\.html?\b", name, re.IGNORECASE):
-        raise UnreadableError("this is a web page. Use the link to the raw file, or set the format to text.")
-    return named if named in {"csv", "tsv"} else "text"
+    if start.startswith(b"[") and options.takes_bare_values:
+        # A list of ids is one record, as is each of several lists. Any other list holds the records.
+        of_ids = re.match(rb"\[\s*[-\d\]]", start)
+        if _is_json(line) and (of_ids or rest.strip()):
+            return "jsonl"
+        if of_ids and (cut_short or named == "jsonl"):
+            return "jsonl"
+    return "json" if said_json and start.startswith(b"[") and not _json_follows(start) else None
 
 
 def _json_follows(start: bytes) -> bool:

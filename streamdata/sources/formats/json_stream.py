@@ -8,13 +8,14 @@ from functools import partial
 
 from streamdata.sources.formats.base import Batch, Found, UnreadableError, batched, too_large
 from streamdata.sources.formats.content import Content
-from streamdata.sources.formats.json_values import TOO_DEEP, decode_json
+from streamdata.sources.formats.json_values import TOO_DEEP, decode_json, usual_slip
 from streamdata.sources.options import SourceOptions
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LOOKAHEAD = 16  # a number that ends this near the buffer's end may go on in the next block
-_find_end = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
+# Only the end is wanted, so nothing is kept: a record on its way to the size limit would fill the memory.
+_find_end = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, strict=False).raw_decode
 
 
 def path_of(records: str | None) -> list[str]:
@@ -28,7 +29,7 @@ def no_such_key(key: str, keys: list[str]) -> str:
 
 def read_json(content: Content, options: SourceOptions) -> Iterator[Batch]:
     found = _Scanner(content.blocks, options).documents(path_of(options.records))
-    batches = batched(found, content.total, partial(decode_json, bare_values=options.reads_items))
+    batches = batched(found, content.total, partial(decode_json, bare_values=options.takes_bare_values))
     return (batch._replace(at_path=True) for batch in batches)
 
 
@@ -85,6 +86,8 @@ class _Scanner:
             return
         yield
         while self._expect("," + closing) == ",":
+            if self._peek() == closing:
+                raise self._invalid(f"nothing before '{closing}'", "Remove the trailing comma.")
             yield
 
     def _expect(self, allowed: str) -> str:
@@ -140,6 +143,7 @@ class _Scanner:
         self._counted = self._at
         return self._line
 
-    def _invalid(self, cause: str) -> UnreadableError:
+    def _invalid(self, cause: str, remedy: str | None = None) -> UnreadableError:
         where = f"at byte {self._offset + self._at + 1}"
-        return UnreadableError(f"invalid JSON ({cause}, {where}). Mend the file.", self._current_line())
+        remedy = remedy or usual_slip(self._text, self._at) or "Mend the file."
+        return UnreadableError(f"invalid JSON ({cause}, {where}). {remedy}", self._current_line())

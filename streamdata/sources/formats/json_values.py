@@ -52,6 +52,18 @@ def not_an_object(value: Any) -> Fault:
     return Fault("not_an_object", f'a record must be a JSON object, and this is {kind}. Write it as {{"text": ...}}.')
 
 
+def usual_slip(text: str, at: int) -> str | None:
+    """The remedy, if what stopped the parser at this place is something that people often write."""
+    before, after = text[max(0, at - 200) : at].rstrip()[-1:], text[at : at + 200].strip()
+    if after.startswith("```"):
+        return "Remove the Markdown fence."
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments: remove it."
+    if (before == "," and after.startswith(("]", "}"))) or re.match(r",\s*([\]}]|$)", after):
+        return "Remove the trailing comma."
+    return "JSON needs double quotes." if after.startswith(("'", "“")) else None
+
+
 def _decode_carefully(data: bytes) -> tuple[Any, Fault | None]:
     try:
         text = data.removeprefix(codecs.BOM_UTF8).decode()
@@ -62,7 +74,7 @@ def _decode_carefully(data: bytes) -> tuple[Any, Fault | None]:
     except json.JSONDecodeError as error:
         remedy = "Put each record on a line of its own." if error.msg == "Extra data" else "Mend or remove it."
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-        return None, Fault("invalid_json", f"invalid JSON ({cause}). {remedy}")
+        return None, Fault("invalid_json", f"invalid JSON ({cause}). {usual_slip(text, error.pos) or remedy}")
     except RecursionError:
         return None, TOO_DEEP
     except ValueError:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterable
 
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", re.IGNORECASE)
 
@@ -16,7 +17,7 @@ _BY_EXTENSION = {
 }
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|~\$|_(SUCCESS|INCOMPLETE|(common_)?metadata$|temporary/|started_|committed_))"
-    r"|(^|/)(README|LICEN[CS]E)(\.\w+)?$|(^|/)(dataset_infos?\.json|Thumbs\.db|desktop\.ini)$|~$",
+    r"|(^|/)(README|LICEN[CS]E)(\.(md|txt|rst))?$|(^|/)(dataset_(infos?|dict)\.json|Thumbs\.db|desktop\.ini)$|~$",
     re.IGNORECASE,
 )
 
@@ -25,6 +26,14 @@ def format_named(name: str) -> str | None:
     plain = COMPRESSED.sub("", name)
     extension = posixpath.splitext(plain)[1][1:].lower()
     return _BY_EXTENSION.get(extension, "compressed" if plain != name else None)
+
+
+def mixed_formats(names: Iterable[str]) -> str | None:
+    """A sentence on files that are named as different formats, which is often data beside notes about it."""
+    examples = {named.replace("jsonl", "json"): name for name in names if (named := format_named(name))}
+    examples.pop("compressed", None)
+    shown = " and ".join(sorted(examples.values())[:2])
+    return f"files of several formats are all read as data, such as {shown}." if len(examples) > 1 else None
 
 
 def is_clutter(name: str) -> bool:

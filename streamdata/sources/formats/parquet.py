@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from streamdata.core.chunks import Indices
 from streamdata.core.errors import first_line
 from streamdata.sources.files import OpenFile, Seekable
-from streamdata.sources.formats.arrow import decode_rows, reporting, rows_per_batch
+from streamdata.sources.formats.arrow import decode_rows, needed_columns, reporting, rows_per_batch
 from streamdata.sources.formats.base import Batch, Decoded, Fault, Layout, UnreadableError, row_batch, too_large
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.options import SourceOptions
@@ -22,13 +22,15 @@ _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
 
 
 class Parquet(Layout):
+    may_be_parquet = True
+
     def __init__(self, opener: Callable[[int, int], Any], size: int, options: SourceOptions) -> None:
         self._open, self._options = opener, options
         with reporting("Parquet"):
             self._metadata = pq.read_metadata(opener(0, 0))
+            self._names: list[str] = self._metadata.schema.to_arrow_schema().names
         self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
         self._rows_before = np.cumsum([0, *(group.num_rows for group in self._groups)]).tolist()
-        self._names: list[str] = self._metadata.schema.to_arrow_schema().names
         self._refuse_joined_files(size)
         self.weights = [max(1, group.total_byte_size) * bool(group.num_rows) for group in self._groups]
         self._filter: Any = None
@@ -61,11 +63,7 @@ class Parquet(Layout):
             raise UnreadableError(f"filters do not fit ({first_line(error)}). The columns are: {columns}.") from None
 
     def _columns(self, later: frozenset[str] | None) -> list[str]:
-        names = self._options.columns or self._names
-        if later and later <= set(names):  # otherwise keep all, so that the error can list them
-            names = [name for name in names if name in later]
-        if not set(names) <= set(self._names):
-            return self._names
+        names = needed_columns(self._names, later, self._options)
         filters: list[Any] = self._options.filters or []
         tested = {test[0] for group in filters for test in (group if isinstance(group, list) else [group])}
         return [name for name in self._names if name in names or name in tested]
@@ -123,7 +121,7 @@ def _extent(group: Any, columns: list[str] | None) -> tuple[int, int, int]:
     return min(start for start, _ in spans), max(stop for _, stop in spans), sum(b - a for a, b in spans)
 
 
-def read_packed_parquet(content: Content, options: SourceOptions) -> Iterator[Batch]:
+def read_packed_parquet(content: Content, options: SourceOptions, columns: frozenset[str] | None) -> Iterator[Batch]:
     """Parquet inside an archive cannot be read by ranges, so it is held in memory."""
     data = Forward(content.blocks).read(options.max_record_bytes + 1)
     if len(data) > options.max_record_bytes:
@@ -132,6 +130,6 @@ def read_packed_parquet(content: Content, options: SourceOptions) -> Iterator[Ba
     before = 0
     for unit, weight in enumerate(layout.weights):
         if weight:
-            for batch in layout.read(unit, None):
+            for batch in layout.read(unit, columns):
                 yield batch._replace(starts=batch.starts + before, total=sum(layout.weights))
         before += weight

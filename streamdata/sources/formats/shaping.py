@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, offsets_of
-from streamdata.sources.formats.base import BARE_VALUE, Batch, Decoded, Fault, Layout, Reading, ready
+from streamdata.sources.formats.base import (
+    BARE_VALUE,
+    Batch,
+    Decoded,
+    Fault,
+    Layout,
+    Reading,
+    filters_need_parquet,
+    ready,
+)
 from streamdata.sources.formats.json_stream import no_such_key, path_of
 from streamdata.sources.formats.json_values import not_an_object
 from streamdata.sources.formats.tokens import outside_vocabulary
@@ -18,7 +27,9 @@ Decode = Callable[[Indices], Decoded]
 def shape(layout: Layout, unit: int, columns: frozenset[str] | None, reading: Reading) -> Iterator[Batch]:
     options = reading.options
     path = path_of(options.records)
-    for read in layout.read(unit, frozenset(path[:1]) or (None if options.format == "tokens" else columns)):
+    if options.filters and not layout.may_be_parquet:
+        raise filters_need_parquet()
+    for read in layout.read(unit, frozenset(path[:1] or options.columns or ()) or columns):
         batch = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
         if options.format == "tokens":
             batch = batch._replace(decode=partial(_take_ids, batch.decode, reading))
@@ -31,12 +42,18 @@ def missing_column(column: str, record: dict[str, Any], remedy: str) -> str:
     return f"the record has no '{column}'. Its columns are: {', '.join(map(str, record)) or 'none'}. {remedy}"
 
 
+def _stands(fault: Fault | None) -> bool:
+    """Whether a record with this fault is still to be delivered."""
+    return fault is None or fault.outcome == "repaired"
+
+
 def _reach_into(batch: Batch, path: list[str]) -> Batch:
-    records, faults = batch.decode(np.arange(len(batch.starts)))
+    content, faults = batch.decode(np.arange(len(batch.starts)))
+    records: list[Any] = list(content)
     groups: list[list[Any]] = []
     for position, record in enumerate(records):
         fault = faults.get(position)
-        groups.append([fault] if fault and fault.outcome != "repaired" else list(_values_at(record, path)))
+        groups.append(list(_values_at(record, path)) if _stands(fault) else [fault])
     counts = np.array(list(map(len, groups)), dtype=np.int64)
     firsts, owners = offsets_of(counts), np.repeat(np.arange(len(groups)), counts)
     found = [value for group in groups for value in group]
@@ -63,10 +80,10 @@ def _keep_columns(decode: Decode, columns: list[str], wanted: Indices) -> Decode
     content, faults = decode(wanted)
     records: list[Any] = list(content)
     for position, record in enumerate(records):
-        if isinstance(record, dict):
+        if _stands(faults.get(position)):
             records[position] = {name: record[name] for name in columns if name in record}
-            if absent := next((name for name in columns if name not in record), None):
-                faults.setdefault(position, Fault("missing_column", missing_column(absent, record, "Correct columns.")))
+            if (absent := next((name for name in columns if name not in record), None)) is not None:
+                faults[position] = Fault("missing_column", missing_column(absent, record, "Correct columns."))
     return Decoded(records, faults)
 
 
@@ -77,7 +94,7 @@ def as_ids(value: Any, vocab_size: int | None, *, labels: bool = False) -> Ids |
             value = np.array(value, dtype=np.int64)
         except OverflowError:
             return "an id is far outside the vocabulary. Check the file."
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.ndim != 1:
         return f"token ids must be a list of whole numbers, not {value!r:.60}. Mend the record."
     checked = value[value != IGNORED_LABEL] if labels else value
     if (bad := outside_vocabulary(checked, vocab_size)) is not None:
@@ -108,7 +125,7 @@ def _take_ids(decode: Decode, reading: Reading, wanted: Indices) -> Decoded:
     nothing = np.zeros(0, dtype=np.int32)
     documents = []
     for position, record in enumerate(records):
-        found = _document(record, reading) if isinstance(record, dict) else (nothing, nothing)
+        found = _document(record, reading) if _stands(faults.get(position)) else (nothing, nothing)
         if isinstance(found, Fault):
             faults[position], found = found, (nothing, nothing)
         documents.append(found)

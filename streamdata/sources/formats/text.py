@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from streamdata.sources.formats.base import Batch, Decoded, Found, batched, too_large
@@ -11,13 +12,13 @@ from streamdata.sources.formats.lines import numbered_lines, read_lines
 from streamdata.sources.options import SourceOptions
 
 
-def decode_text(texts: list[bytes], *, keep_line_end: bool = False) -> Decoded:
+def decode_text(texts: list[bytes], *, keep_line_end: bool = False, column: str = "text") -> Decoded:
     records: list[Any] = []
     faults = {}
     for position, data in enumerate(texts):
         try:
             text = data.removeprefix(codecs.BOM_UTF8).decode().replace("\r\n", "\n")
-            records.append({"text": text if keep_line_end else text.removesuffix("\n")})
+            records.append({column: text if keep_line_end else text.removesuffix("\n")})
         except UnicodeDecodeError as error:
             records.append(None)
             faults[position] = not_utf8(error)
@@ -28,7 +29,13 @@ def read_text(content: Content, options: SourceOptions) -> Iterator[Batch]:
     if options.sample_by == "line":
         return read_lines(content, options, decode_text)
     whole = options.sample_by == "file"
-    return batched(_passages(content, options), content.total, lambda raw: decode_text(raw, keep_line_end=whole))
+    return batched(_passages(content, options), content.total, partial(decode_text, keep_line_end=whole))
+
+
+def read_xml(content: Content, options: SourceOptions) -> Iterator[Batch]:
+    """As in `datasets`, the whole file is one record's `xml`."""
+    whole = _passages(content, options.model_copy(update={"sample_by": "file"}))
+    return batched(whole, content.total, partial(decode_text, keep_line_end=True, column="xml"))
 
 
 def _passages(content: Content, options: SourceOptions) -> Iterator[Found]:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from functools import partial
+from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,6 +17,9 @@ MAGIC = b"\x93NUMPY"
 UNIT_TOKENS = 1 << 19
 BLOCK_TOKENS = 1 << 12  # stands in for a document where the EOS is not known
 _OVERSHOOT_TOKENS = 1 << 13
+_ENOUGH_TO_JUDGE = 128
+_BEYOND_ANY_VOCABULARY = 1 << 23
+_WIDER = {1: "uint16", 2: "uint32", 4: "int64"}
 
 
 def outside_vocabulary(ids: NDArray[np.integer], vocab_size: int | None) -> int | None:
@@ -82,6 +86,17 @@ def _decode(ids: NDArray[np.integer], edges: Indices, wanted: Indices) -> Decode
     return Decoded((offsets_of(stops - starts), {"input_ids": flat.astype(np.int32)}), {})
 
 
+def _refuse_wrong_width(first: NDArray[np.integer], file_bytes: int, reading: Reading) -> None:
+    """Ids read at half or twice their width are still numbers, and would be trained on."""
+    if len(first) < _ENOUGH_TO_JUDGE:
+        return
+    named, width = reading.options.dtype, first.itemsize
+    if width in _WIDER and file_bytes % (2 * width) == 0 and first[1::2].max() <= 3 < first[::2].max():
+        raise UnreadableError(f"read as {named}, every second id is near 0. Set the source's dtype to {_WIDER[width]}.")
+    if reading.vocab_size is None and np.median(first) >= _BEYOND_ANY_VOCABULARY:
+        raise UnreadableError(f"read as {named}, most ids are beyond any vocabulary. Set a narrower dtype, as uint16.")
+
+
 def _describe(file: OpenFile, reading: Reading) -> tuple[int, np.dtype[np.integer], int]:
     """Where the ids start, their type, and the length of a row if they come in rows."""
     named = reading.options.dtype
@@ -91,16 +106,13 @@ def _describe(file: OpenFile, reading: Reading) -> tuple[int, np.dtype[np.intege
         dtype = np.dtype(named).newbyteorder("<")
         if file.size % dtype.itemsize:
             raise UnreadableError(f"{file.size:,} bytes are no whole number of {named} ids. Check the source's dtype.")
-        if dtype.itemsize == 2 and file.size >= 256 and file.size % 4 == 0:
-            halves = np.frombuffer(file.head, dtype).reshape(-1, 2)
-            if halves[:, 1].max() <= 3 < halves[:, 0].max():
-                raise UnreadableError(f"read as {named}, every second id is near 0. Set the source's dtype to uint32.")
+        _refuse_wrong_width(np.frombuffer(file.head, dtype), file.size, reading)
         return 0, dtype, 0
     header = io.BytesIO(file.head)
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
         shape, by_column, stored = read(header)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         raise UnreadableError(f"the .npy header is corrupt ({error}). Write the file again.") from None
     if stored.kind not in "iu" or len(shape) not in {1, 2} or (by_column and len(shape) == 2):
         raise UnreadableError(f"the array is {stored} of shape {shape}. Save whole numbers, in 1-D or row-major 2-D.")

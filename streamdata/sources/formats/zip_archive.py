@@ -12,32 +12,35 @@ from itertools import chain
 from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats.base import Batch, Layout, UnreadableError
-from streamdata.sources.formats.content import Content, Forward, decompress, within_limit
-from streamdata.sources.formats.names import format_named, is_clutter
+from streamdata.sources.formats.content import Content, Forward, check_expansion, decompress
+from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
 from streamdata.sources.options import SourceOptions
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
-_CODECS = {0: None, 8: "deflate", 12: "bzip2", 93: "zstd", 95: "xz"}
+_CODECS = {0: None, 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd", 95: "xz"}
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_ALLOWANCE = 1024
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800
 
-ReadContent = Callable[[Content, str, SourceOptions], Iterator[Batch]]
+ReadContent = Callable[[Content, str, int, SourceOptions, frozenset[str] | None], Iterator[Batch]]
 
 
 class ZipArchive(Layout):
+    may_be_parquet = True
+
     def __init__(self, file: OpenFile, options: SourceOptions, read_content: ReadContent) -> None:
         self._file, self._options, self._read_content = file, options, read_content
         try:
             with zipfile.ZipFile(Seekable(file, max(0, file.size - (1 << 16)), file.size)) as archive:
                 listed = archive.infolist()
-        except (zipfile.BadZipFile, ValueError, OSError) as error:
+        except (zipfile.BadZipFile, ValueError, OSError, NotImplementedError) as error:
             raise UnreadableError(f"this ZIP archive is corrupt or truncated ({error}). Fetch it again.") from None
         if listed and min(info.header_offset for info in listed) > 0:
             raise UnreadableError("this is several ZIP archives joined end to end. Give them as separate files.")
         members = sorted(((_name_of(info), info) for info in listed), key=lambda member: member[0])
         self._members = self._choose([m for m in members if not m[0].endswith("/") and not is_clutter(m[0])])
         self.weights = [info.file_size for _, info in self._members]
+        check_expansion(sum(self.weights), file.size, options)  # no member gets past the size that it declares
 
     def _choose(self, members: list[tuple[str, zipfile.ZipInfo]]) -> list[tuple[str, zipfile.ZipInfo]]:
         names = [name for name, _ in members]
@@ -46,11 +49,14 @@ class ZipArchive(Layout):
         if self._options.members is not None:
             pattern = unicodedata.normalize("NFC", self._options.members).lower()
             patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}"}
-            chosen = [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
+            chosen = [m for m in members if f"/{m[0].lower()}".endswith(f"/{pattern}")]  # as `notes[1].json`
+            chosen = chosen or [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
         else:
             chosen = [m for m in members if format_named(m[0])] or members
             if others := [name for name in names if not format_named(name)] if len(chosen) < len(members) else []:
                 warn(f"{self._file.shown}: passing over {len(others)} member(s) not named as data, as {others[0]}.")
+            if mixed := mixed_formats(names):
+                warn(f"{self._file.shown}: {mixed} To choose among them, set the source's members.")
         if not chosen:
             found = ", ".join(names[:5]) or "no files"
             raise UnreadableError(f"no member matches. The archive holds {found}. Correct the source's members.")
@@ -62,8 +68,8 @@ class ZipArchive(Layout):
             cause = "encrypted" if info.flag_bits & _ENCRYPTED else f"packed by method {info.compress_type}"
             raise UnreadableError(f"this member is {cause}. Unpack the archive, or pack it again with plain deflate.")
         codec, packed = _CODECS[info.compress_type], self._packed(info)
-        blocks = within_limit(decompress(packed, codec), info.compress_size, self._options) if codec else packed
-        return self._read_content(Content(_verified(blocks, info), info.file_size), name, self._options)
+        content = Content(_verified(decompress(packed, codec) if codec else packed, info), info.file_size)
+        return self._read_content(content, name, info.compress_size, self._options, columns)
 
     def _packed(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
         # One request for header and data, unless the header proves longer than allowed for.
@@ -74,8 +80,13 @@ class ZipArchive(Layout):
         if magic != MAGIC[0]:
             raise UnreadableError("the ZIP archive is corrupt here. Fetch it again.")
         file.read(name_bytes + extra_bytes)
-        for start in range(0, info.compress_size, self._file.block_bytes):
-            yield file.read(min(self._file.block_bytes, info.compress_size - start))
+        size = info.compress_size
+        if _CODECS[info.compress_type] == "lzma":  # turn ZIP's nine-byte header into that of an .lzma file
+            unpacked = -1 if info.flag_bits & _LZMA_END_MARK else info.file_size
+            yield file.read(9)[4:] + unpacked.to_bytes(8, "little", signed=True)
+            size -= 9
+        for start in range(0, size, self._file.block_bytes):
+            yield file.read(min(self._file.block_bytes, size - start))
 
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
