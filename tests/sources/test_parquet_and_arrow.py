@@ -1,0 +1,166 @@
+import datetime
+import gzip
+import random
+
+import datasets
+import psutil
+import pyarrow as pa
+import pytest
+
+import streamdata as sd
+from streamdata.sources.stores.local import LocalStore
+from tests.sources.reading import (
+    as_arrow,
+    as_parquet,
+    assert_resumes,
+    put,
+    read,
+    read_counted,
+    records,
+    refusal,
+    texts,
+)
+from tests.support.data import byte_ids, rows_of
+
+ROWS = records(20)
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The size of every read from disk."""
+    lengths, fetch = [], LocalStore.fetch
+
+    def counting(store, file, start, stop):
+        lengths.append(stop - start)
+        return fetch(store, file, start, stop)
+
+    monkeypatch.setattr(LocalStore, "fetch", counting)
+    return lengths
+
+
+def wide_rows(count, blob_bytes):
+    rng = random.Random(0)
+    return [{"n": i, "text": f"row {i}", "input_ids": [i], "blob": rng.randbytes(blob_bytes)} for i in range(count)]
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_arrow])
+def test_typed_values(tmp_path, write):
+    rows = [
+        {"n": 2**62 + 1, "day": datetime.date(2024, 1, 1), "a.b": [1.5], "meta": {"tags": ["x"]}, "raw": b"\xff"},
+        {"n": None, "day": None, "a.b": [], "meta": None, "raw": b""},
+    ]
+    path = put(tmp_path / "a", write(rows))
+    assert read(path) == rows
+    assert read(path, columns=["a.b"]) == [{"a.b": [1.5]}, {"a.b": []}]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: sd.source(path).tokenize("bytes"),
+        lambda path: sd.source(path, columns=["n", "text"]),
+        lambda path: sd.source(path, format="tokens"),
+    ],
+)
+def test_only_the_needed_columns_are_fetched(tmp_path, fetched, make):
+    path = put(tmp_path / "a.parquet", as_parquet(wide_rows(40, 100_000), row_group_size=10))
+    assert len(list(make(path))) == 40
+    assert sum(fetched) < path.stat().st_size / 10
+
+
+def test_columns_may_name_more_than_later_stages_read(tmp_path):
+    stream = sd.source(put(tmp_path / "a.parquet", as_parquet(ROWS)), columns=["id", "text"]).tokenize("bytes")
+    assert rows_of(stream) == [byte_ids(row["text"]) for row in ROWS]
+
+
+def test_columns_are_those_of_the_nested_records(tmp_path):
+    path = put(tmp_path / "a.parquet", as_parquet([{"id": "outer", "rows": ROWS}]))
+    assert read(path, records="rows", columns=["id"]) == [{"id": row["id"]} for row in ROWS]
+
+
+def test_filters_pass_over_row_groups_and_count_the_rows(tmp_path, fetched):
+    path = put(tmp_path / "a.parquet", as_parquet(rows := wide_rows(40, 100_000), row_group_size=5))
+    found, stats = read_counted(sd.source(path, filters=[("n", ">=", 11), ("n", "<", 14)]))
+    assert found == rows[11:14]
+    assert stats["drops"] == {"filters": 37}
+    assert sum(fetched) < path.stat().st_size / 4
+
+
+def test_filters_in_their_yaml_form_on_a_column_that_is_not_kept(tmp_path):
+    path = put(tmp_path / "a.parquet", as_parquet(wide_rows(9, 1), row_group_size=4))
+    either = [[["n", "in", [1, 5]]], [["text", "==", "row 8"]]]
+    assert read(path, filters=either, columns=["text"]) == [{"text": f"row {n}"} for n in (1, 5, 8)]
+    for wrong in [("m", "==", 1), ("n", "~", 1), ("n", "==", "one")]:
+        assert "filters do not fit" in refusal(path, filters=[wrong])
+
+
+def test_a_big_row_group_is_read_a_little_at_a_time(tmp_path, fetched):
+    rows = wide_rows(3000, 8000)
+    path = put(tmp_path / "a.parquet", as_parquet(rows, use_dictionary=False, write_batch_size=16))
+    assert read(path) == rows
+    assert max(fetched) < path.stat().st_size / 8
+    assert_resumes(lambda: sd.source(path).map(lambda row: {"n": row["n"]}), cuts=[17], batch_size=100)
+
+
+def test_200_small_files_leave_no_descriptors_or_buffers_behind(tmp_path):
+    for number in range(200):
+        put(tmp_path / f"{number:03}.parquet", as_parquet([{"text": f"{number} {i}"} for i in range(20)]))
+    process, seen, levels = psutil.Process(), set(), []
+    before = process.num_fds()
+    for batch in sd.source(tmp_path).shuffle(100).loader(batch_size=200):
+        seen.update(batch["text"])
+        levels.append((process.num_fds(), pa.total_allocated_bytes()))
+    assert len(seen) == 4000
+    assert max(descriptors for descriptors, _ in levels) <= before + 4
+    assert levels[-1][1] <= max(held for _, held in levels[:5]) + (1 << 20)
+
+
+def test_files_without_rows_are_passed_over(tmp_path):
+    put(tmp_path / "a.parquet", as_parquet(pa.Table.from_pylist(ROWS).slice(0, 0)))
+    put(tmp_path / "b.parquet", as_parquet(ROWS))
+    assert read(tmp_path) == ROWS
+
+
+def test_joined_files_are_read_whole_or_refused(tmp_path):
+    assert read(put(tmp_path / "a.arrow", as_arrow(ROWS) * 2)) == ROWS * 2
+    assert "joined" in refusal(put(tmp_path / "b.arrow", as_arrow(ROWS, pa.ipc.new_file) * 2))
+    assert "joined" in refusal(put(tmp_path / "a.parquet", as_parquet(ROWS) + as_parquet(ROWS[:5])))
+
+
+def test_an_arrow_file_may_pad_its_magic(tmp_path):
+    data = as_arrow(ROWS, pa.ipc.new_file)
+    assert read(put(tmp_path / "a.arrow", data[:8] + bytes(56) + data[8:])) == ROWS
+
+
+def test_a_fault_below_arrow_keeps_its_own_message(tmp_path):
+    data = gzip.compress(as_arrow([{"blob": row["blob"]} for row in wide_rows(100, 8000)]))
+    assert "the gzip data is truncated" in refusal(put(tmp_path / "a.arrow.gz", data[:-100_000]))
+
+
+def test_values_that_python_cannot_hold_name_their_column(tmp_path):
+    path = put(tmp_path / "a.parquet", as_parquet(pa.table({"text": ["a"], "day": pa.array([2**30], pa.date32())})))
+    assert "column 'day'" in refusal(path)
+    assert texts(path, columns=["text"]) == ["a"]
+
+
+def test_two_columns_of_one_name_are_refused(tmp_path):
+    table = pa.Table.from_arrays([pa.array(["a"]), pa.array(["b"])], names=["text", "text"])
+    assert "one name" in refusal(put(tmp_path / "a.parquet", as_parquet(table)))
+
+
+def test_save_to_disk_folders(tmp_path):
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:3])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path, num_shards={"train": 3, "test": 1})
+    datasets.load_from_disk(tmp_path / "train").map(lambda row: {"text": "left in a cache"})
+    assert read(tmp_path) == read(tmp_path / "train") == read(tmp_path / "train" / "*") == ROWS
+    assert read(tmp_path, split="test") == ROWS[:3]
+    assert "Did you mean 'test'" in refusal(tmp_path, split="tests")
+
+
+def test_objects_that_datasets_stored_as_json_come_back_as_objects(tmp_path):
+    rows = [{"calls": [{"arguments": {"city": "Oslo"}}]}, {"calls": [{"arguments": {"days": 3}}]}]
+    features = datasets.Features({"calls": datasets.List({"arguments": datasets.Json()})})
+    dataset = datasets.Dataset.from_list(rows, features=features)
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "saved") == read(tmp_path / "a.parquet") == rows
