@@ -1,0 +1,77 @@
+"""The `streamdata` command. Each command imports its work when it runs, so that `--help` is instant."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from streamdata import StreamDataError, __version__
+from streamdata.cli import check, diff, export, plan, preview, schema, stats, train_tokenizer, verify
+from streamdata.cli.text import printable
+
+_USER_MISTAKE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"streamdata {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Stream raw training data into exact, reproducible token batches.
+
+    \b
+    Examples:
+      streamdata preview data/part-000.jsonl.zst
+      streamdata check run.yaml --world-size 8
+      streamdata plan run.yaml --out ledger.parquet
+    """
+
+
+class _PlainWarnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        logger, handler = logging.getLogger("streamdata"), _PlainWarnings(logging.WARNING)
+        logger.addHandler(handler)
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except StreamDataError as error:
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            raise typer.Exit(_USER_MISTAKE) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(_INTERRUPTED) from None
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains
+            raise typer.Exit(_CLOSED_PIPE) from None
+        finally:
+            logger.removeHandler(handler)
+
+    return guarded
+
+
+for _module in (preview, check, stats, plan, verify, diff, export, schema, train_tokenizer):
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(_name.replace("_", "-"))(_without_tracebacks(getattr(_module, _name)))
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    app(prog_name="streamdata")

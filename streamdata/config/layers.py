@@ -23,7 +23,10 @@ _TRAINER_SETTING = re.compile(r"checkpoint|save|eval|resume|attempts|micro|learn
 
 
 def load(path: Path, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
-    root = _with_includes(path, (), [])
+    return _without_foreign_keys(with_overrides(_with_includes(path, (), []), overrides))
+
+
+def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
     if isinstance(overrides, Mapping):
         overrides = [
             f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in overrides.items()
@@ -37,7 +40,7 @@ def load(path: Path, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
         except ConfigError:  # such as a template or a pattern that starts with *
             value = Node(text, None)
         root = _set(root, key.split("."), value, ())
-    return _without_foreign_keys(root)
+    return root
 
 
 def _with_includes(path: Path, above: tuple[Path, ...], seen: list[Path]) -> Node:

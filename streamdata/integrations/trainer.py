@@ -64,7 +64,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Subclasses check and tokenize their data sets. A stream is ready as it is, so they get a stand-in.
         stand_in = {"input_ids": [[0, 0]], "labels": [[0, 0]]}
         super().__init__(**keywords | {key: datasets.Dataset.from_dict(stand_in) for key in streams})
-        vars(self).update(streams)
+        for key, given in streams.items():
+            setattr(self, key, given)
         self._loader_options = dict(loader_options or {})
         self._own_collator = keywords.get("data_collator")
         self._loader: Loader | None = None
@@ -238,5 +239,5 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return None if self._evaluated is not None else super()._get_num_items_in_batch(*arguments, **keywords)
 
 
-class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` that takes streams as `train_dataset` and `eval_dataset`."""

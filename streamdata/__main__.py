@@ -1,0 +1,3 @@
+from streamdata.cli import main
+
+main()

@@ -1,0 +1,66 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from streamdata.cli.arguments import AsJson, Config, Overrides, load_config
+from streamdata.cli.output import show, show_json, styled
+from streamdata.cli.text import in_bytes
+
+if TYPE_CHECKING:
+    from rich.tree import Tree
+
+
+def check(
+    config: Config,
+    world_size: Annotated[int | None, typer.Option(min=1, help="Show what this many ranks would cost.")] = None,
+    read: Annotated[bool, typer.Option(help="Also make the first row, to try the data.")] = True,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a config, and show its pipeline, files, tokenizer and length.
+
+    \b
+    Examples:
+      streamdata check run.yaml
+      streamdata check run.yaml --world-size 6 --set training.lanes=24
+    """
+    from streamdata.inspection.outline import outline
+
+    report = outline(load_config(config, overrides), world_size, read=read)
+    if as_json:
+        show_json(report)
+        return
+    lines = [f"Seed: {report['seed']}"]
+    if tokenizer := report.get("tokenizer"):
+        lines.append(f"Tokenizer: {tokenizer['name']}, {tokenizer['vocab_size']:,} ids. Engine: {tokenizer['engine']}")
+    if run := report.get("run"):
+        tokens = f", {run['tokens']:,} tokens" if "tokens" in run else ""
+        lines.append(
+            f"Run: {run['num_steps']:,} steps of {run['global_batch_size']:,} rows{tokens}, "
+            f"from step {run['step_offset']}, in {run['lanes']} lanes"
+        )
+    else:
+        lines.append("Run: one pass over the data, in one lane")
+    lines += [
+        f"Experiment {e['name']}: {e['insertions']:,} insertions, {e['mode']}" for e in report.get("experiments", ())
+    ]
+    if layout := report.get("layout"):
+        remedy = f"lanes={layout['lanes_without_repeats']} would not" if run else "a run with steps need not"
+        cost = "no work is done twice"
+        if layout["times_read"] > 1:
+            cost = f"the data is read and tokenized {layout['times_read']} times over ({remedy})"
+        lines.append(f"On {layout['world_size']} ranks: each runs {layout['lanes_per_rank']} lane(s), and {cost}")
+    show(_tree(config, report["pipeline"]), "", *lines, styled("The config is valid.", "green"))
+
+
+def _tree(name: str, branch: dict[str, Any]) -> "Tree":
+    from rich.tree import Tree
+
+    size = f"  {branch['files']:,} file(s), {in_bytes(branch['bytes'])}" if "files" in branch else ""
+    commits = "".join(f", at commit {commit:.10}" for commit in branch.get("commits", {}).values())
+    tree = Tree(styled(name, "bold"))
+    start = tree.add(styled(branch["stage"]) + styled(size + commits, "cyan"))
+    start.children += [_tree(*named) for named in branch.get("inputs", {}).items()]
+    for transform in branch["transforms"]:
+        tree.add(styled(transform))
+    return tree

@@ -1,0 +1,83 @@
+"""Printing. Every string is passed as plain text, so nothing in the data is taken for markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from streamdata.cli.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.text import Text
+
+    from streamdata.inspection.replaying import Progress
+
+_BAR_WIDTH = 40
+_PIPE_WIDTH = 200
+
+
+def styled(text: object, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text(printable(str(text)), style)
+
+
+def show(*parts: "RenderableType") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as captured:  # written by us, so that a closed pipe is an error that we can see
+        for part in parts:
+            console.print(styled(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str | Text))
+    sys.stdout.write(captured.get())
+
+
+def show_json(result: Any) -> None:
+    from streamdata.inspection.writers import plain
+
+    print(printable(json.dumps(result, ensure_ascii=False, indent=2, default=plain)))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> "RenderableType":
+    from rich import box
+    from rich.table import Table
+
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        result.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(styled(f"{v:,}" if isinstance(v, int) else "" if v is None else v) for v in row))
+    return result
+
+
+def histogram(header: str, bins: Sequence[tuple[str, int]]) -> "RenderableType":
+    from rich.table import Table
+
+    result, most = Table(box=None, pad_edge=False), max((count for _, count in bins), default=0) or 1
+    for name, justify in ((header, "right"), ("", "right"), ("", "left")):
+        result.add_column(name, justify=justify)  # type: ignore[arg-type]
+    for label, count in bins:
+        result.add_row(styled(label), styled(f"{count:,}"), styled("█" * -(-count * _BAR_WIDTH // most), "cyan"))
+    return result
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator["Progress"]:
+    """On stderr, and only if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (*progress.Progress.get_default_columns(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=None)
+
+        def update(done: float, total: float | None) -> None:
+            bar.update(task, completed=done, total=total, description=description + f" {done:,.0f}" * (total is None))
+
+        yield update

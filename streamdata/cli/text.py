@@ -1,0 +1,25 @@
+"""Keeps text from data harmless on a terminal."""
+
+import re
+
+# Control characters other than tab and line feed, and those that reorder what is shown.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The escapes are JSON's, so this also serves for JSON text."""
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def shortened(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit + 40:
+        return text
+    return f"{text[: limit * 2 // 3]} … {len(text) - limit:,} more characters … {text[-(limit // 3) :]}"
+
+
+def in_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

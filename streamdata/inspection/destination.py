@@ -1,0 +1,106 @@
+"""Where an export goes. Files keep hidden names until the last is written, so a broken export never looks whole."""
+
+import posixpath
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+import fsspec
+
+from streamdata.core.errors import ConfigError, StorageError, StreamDataError, first_line
+from streamdata.runtime.run import Run
+from streamdata.sources.listing import absolute
+from streamdata.sources.stores.retry import redact
+
+_EXTENSIONS = {"jsonl": ".jsonl", "parquet": ".parquet", "tokens": ".npy"}
+_INCOMPLETE, _SUCCESS = "_INCOMPLETE", "_SUCCESS"
+_LEFT_BY_A_CRASH = re.compile(rf"\..*\.partial|{_INCOMPLETE}")
+_OURS = re.compile(rf"part-\d+\.(jsonl|parquet|npy)|{_SUCCESS}|{_LEFT_BY_A_CRASH.pattern}")
+
+
+class Destination:
+    """A single file if its name has a format's extension, and otherwise a folder of shards."""
+
+    def __init__(self, url: str, storage_options: dict[str, Any], *, overwrite: bool) -> None:
+        self._url, self._overwrite = absolute(url).rstrip("/"), overwrite
+        extension = posixpath.splitext(self._url)[1].lower()
+        self._named = next((name for name, known in _EXTENSIONS.items() if known == extension), None)
+        self.single_file = self._named is not None
+        if extension in {".json", ".csv", ".txt", ".gz", ".zst", ".bin", ".arrow"}:
+            raise ConfigError(f"export cannot write {extension}. Name a .jsonl, .parquet or .npy file, or a folder.")
+        with self._reporting():
+            self._fs, self._path = fsspec.core.url_to_fs(self._url, use_listings_cache=False, **storage_options)
+        self._folder = posixpath.dirname(self._path) if self.single_file else self._path
+        self.written: list[str] = []
+
+    def choose_format(self, asked: str | None, usual: str) -> str:
+        if asked and self._named and asked != self._named:
+            raise ConfigError(f"export: --format {asked} does not fit the name {redact(self._url)}. Change one.")
+        return asked or self._named or usual
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (StreamDataError, BrokenPipeError):
+            raise
+        except Exception as error:  # each file system has errors of its own
+            cause = redact(first_line(error))
+            raise StorageError(f"{redact(self._url)} cannot be written: {cause}. Check the place and access.") from None
+
+    def _to_replace(self, run: Run) -> list[str]:
+        if self.single_file:
+            existing = [self._path] if self._fs.exists(self._path) else []
+        else:
+            existing = self._fs.ls(self._path, detail=False) if self._fs.exists(self._path) else []
+        names = [posixpath.basename(path.rstrip("/")) for path in existing]
+        if not self._overwrite and any(not _LEFT_BY_A_CRASH.fullmatch(name) for name in names):
+            raise ConfigError(f"{redact(self._url)} already exists. Choose another place, or pass --overwrite.")
+        ours = [path for path, name in zip(existing, names, strict=True) if self.single_file or _OURS.fullmatch(name)]
+        catalogs = [source.location.catalog for source in run.sources] if ours else []
+        inputs = {self._fs._strip_protocol(c.show(part)) for c in catalogs for part in range(len(c.sizes))}
+        if inputs & set(ours):
+            raise ConfigError(f"{redact(self._url)} holds files that this stream reads. Export to another place.")
+        return ours
+
+    @contextmanager
+    def staging(self, run: Run, file_format: str) -> Iterator[Callable[[], BinaryIO]]:
+        """Gives a function that opens the next file. All get their names when the block ends without an error."""
+        staged: list[tuple[str, BinaryIO]] = []
+        marker, tag = f"{self._folder}/{_INCOMPLETE}", uuid.uuid4().hex[:8]
+
+        def new_file() -> BinaryIO:
+            if staged and self.single_file:
+                raise ConfigError("export: this is more than one token shard. Name a folder, or raise --shard-size.")
+            path = f"{self._folder}/.{tag}-{len(staged)}.partial"
+            staged.append((path, self._fs.open(path, "wb")))
+            return staged[-1][1]
+
+        with self._reporting():
+            replaced = self._to_replace(run)
+            if "file" in self._fs.protocol:
+                self._fs.makedirs(self._folder, exist_ok=True)
+            try:
+                yield new_file
+            except BaseException:
+                for path, file in staged:
+                    with suppress(Exception):
+                        file.close()
+                        self._fs.rm_file(path)
+                raise
+            if self.single_file:
+                self._fs.mv(staged[0][0], self._path)
+                self.written = [redact(self._url)]
+                return
+            self._fs.pipe_file(marker, b"")
+            for path in replaced:
+                if path != marker:
+                    self._fs.rm_file(path)
+            for number, (path, _) in enumerate(staged):
+                name = f"part-{number:05}{_EXTENSIONS[file_format]}"
+                self._fs.mv(path, f"{self._folder}/{name}")
+                self.written.append(f"{redact(self._url)}/{name}")
+            self._fs.pipe_file(f"{self._folder}/{_SUCCESS}", b"")
+            self._fs.rm_file(marker)

@@ -1,0 +1,72 @@
+"""`diff`: where two runs differ, and whether that is only at their insertions."""
+
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.errors import ConfigError
+from streamdata.inspection.replaying import Progress, Stretch, replay_all, require_rows, rows_until
+from streamdata.runtime.run import Run
+
+_MOST_LISTED = 20
+
+
+def difference(control: Run, treatment: Run, until: int | None, progress: Progress) -> dict[str, Any]:
+    length = require_rows(control, "diff")
+    if (length, control.first_row) != (require_rows(treatment, "diff"), treatment.first_row):
+        raise ConfigError("diff: the runs differ in row length or first position, so no tokens line up. Match those.")
+    totals = dict.fromkeys(("rows", "unmatched_rows", "differing_rows", "differing_tokens", "tokens_elsewhere"), 0)
+    listed: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
+    pairs = zip_longest(
+        replay_all(control, lambda *_: None, rows=rows_until(control, until)),
+        replay_all(treatment, progress, rows=rows_until(treatment, until)),
+    )
+    for one, other in pairs:
+        counts = [len(stretch.content) if stretch else 0 for stretch in (one, other)]
+        totals["unmatched_rows"] += max(counts) - (shared := min(counts))
+        if not shared:
+            continue
+        a, b = one.content.slice(0, shared), other.content.slice(0, shared)
+        differs = (a.fields["input_ids"] != b.fields["input_ids"]) | (a.labels != b.labels)
+        elsewhere = differs & ~(_spans(control, one)[:shared] | _spans(treatment, other)[:shared])
+        rows = np.flatnonzero(differs.any(axis=1))
+        totals["rows"] += shared
+        totals["differing_rows"] += len(rows)
+        totals["differing_tokens"] += int(differs.sum())
+        totals["tokens_elsewhere"] += int(elsewhere.sum())
+        for row in rows.tolist():
+            explained = not elsewhere[row].any()
+            if len(listed[explained]) < _MOST_LISTED:
+                offsets = np.flatnonzero((differs if explained else elsewhere)[row])
+                listed[explained].append(_place(treatment, one.first + row, offsets))
+    changed = control.fingerprint.keys() | treatment.fingerprint.keys()
+    return {
+        "identical": not totals["differing_tokens"] and not totals["unmatched_rows"],
+        "only_at_insertions": not totals["tokens_elsewhere"] and not totals["unmatched_rows"],
+        **totals,
+        "at_insertions": listed[True],
+        "elsewhere": listed[False],
+        "settings_that_differ": sorted(
+            k for k in changed if control.fingerprint.get(k) != treatment.fingerprint.get(k)
+        ),
+    }
+
+
+def _spans(run: Run, stretch: Stretch) -> np.ndarray:
+    """The tokens that the ledger accounts for. An insertion at a boundary also moves what follows it in its row."""
+    length = run.geometry.row_length
+    marked = np.zeros((len(stretch.content), length), dtype=bool)
+    for one in stretch.written:
+        item = run.plan.items[one.insertion]
+        pushes = run.plan.at_boundary[item]
+        offset = (one.position if pushes else int(run.plan.positions[one.insertion])) - one.row * length
+        marked[one.row - stretch.first, max(0, offset) : length if pushes else offset + run.plan.lengths[item]] = True
+    return marked
+
+
+def _place(run: Run, row: int, offsets: np.ndarray) -> dict[str, Any]:
+    start = row * run.geometry.row_length
+    step = row // run.steps.global_batch_size if run.steps else None
+    first, last = start + int(offsets[0]), start + int(offsets[-1])
+    return {"row": row, "step": step, "first_position": first, "last_position": last, "tokens": len(offsets)}

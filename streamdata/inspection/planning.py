@@ -1,0 +1,71 @@
+"""`plan`: the insertions by experiment and over the run."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.errors import ConfigError
+from streamdata.insertion.plan import Plan
+
+_BINS = 20
+
+
+def summarize(plan: Plan) -> dict[str, Any]:
+    length, step_tokens, start, stop = plan.geometry
+    lengths, owners = plan.lengths[plan.items], plan.experiment_of[plan.items]
+    inside = (plan.positions >= start) & (plan.positions + lengths <= (stop or np.inf))
+    # Without steps, the run is told in rows.
+    unit = step_tokens or length
+    first, last = start // unit, (stop or int(plan.positions.max(initial=0)) + unit) // unit
+    width = -(-(last - first) // _BINS)
+    edges = [*range(first, last, width), last]
+    experiments = []
+    for index, declared in enumerate(plan.experiments):
+        own = owners == index
+        item_lengths = plan.lengths[plan.first_items[index] : plan.first_items[index + 1]]
+        times = plan.positions[own] // unit
+        experiments.append(
+            {
+                "name": declared.name,
+                "type": declared.options.type,
+                "mode": declared.options.mode,
+                "items": len(item_lengths),
+                "dropped": int((item_lengths == 0).sum()),
+                "truncated": plan.truncated[index],
+                "insertions": int(own.sum()),
+                "outside_run": int((own & ~inside).sum()),
+                "overlapping": int((own & plan.overlapping).sum()),
+                "tokens": int(lengths[own].sum()),
+                "first": int(times[0]) if len(times) else None,
+                "last": int(times[-1]) if len(times) else None,
+                "histogram": np.diff(np.searchsorted(times, edges)).tolist(),
+            }
+        )
+    return {
+        "insertions": len(plan),
+        "share_of_tokens": int(lengths[inside].sum()) / (stop - start) if stop else None,
+        "unit": "step" if step_tokens else "row",
+        "bin_edges": edges,
+        "experiments": experiments,
+    }
+
+
+def plot(summary: dict[str, Any], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ConfigError("--plot needs matplotlib. Install it with: pip install matplotlib") from None
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes, edges = figure.subplots(), np.array(summary["bin_edges"])
+    bottom, bars = np.zeros(len(edges) - 1), []
+    for experiment in summary["experiments"]:
+        bars.append(axes.bar(edges[:-1], experiment["histogram"], np.diff(edges), bottom, align="edge"))
+        bottom += experiment["histogram"]
+    axes.set(xlabel=summary["unit"], ylabel="insertions")
+    for text in axes.legend(bars, [experiment["name"] for experiment in summary["experiments"]]).get_texts():
+        text.set_parse_math(False)
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--plot {path} cannot be written: {error}. Use a .png, .svg or .pdf file.") from None

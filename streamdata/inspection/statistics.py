@@ -1,0 +1,170 @@
+"""`stats`: measures one pass over the data, or a sample of it, and projects the run from that."""
+
+import math
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.chunks import Documents, Records, Rows
+from streamdata.core.cursor import Counts, Cursor, add_counts
+from streamdata.core.lane import Lane
+from streamdata.core.stage import Stage
+from streamdata.inspection.replaying import Progress
+from streamdata.runtime import rewriting
+from streamdata.runtime.counts import by_source
+from streamdata.runtime.lanes import Deliveries
+from streamdata.runtime.run import Run, Steps
+from streamdata.sources.source import Source
+from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.pack import Pack
+from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
+from streamdata.transforms.weighted import Weighted
+
+
+@dataclass
+class _Measure:
+    read: Counts = field(default_factory=dict)
+    delivered: Counts = field(default_factory=dict)  # scaled up to the whole pass
+    lane_rows: list[float] = field(default_factory=list)
+    lengths: Counter[int] = field(default_factory=Counter)  # by their number of bits
+    labels: Counter[tuple[int, int]] = field(default_factory=Counter)
+    sampled: int = 0
+    estimated: bool = False
+
+
+def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any]:
+    """`limit` is how many documents to look at before estimating the rest."""
+    run.prepare()
+    measure, root = _Measure(), _one_pass(run)
+    for lane in range(run.lanes):
+        _measure_lane(run, root, lane, limit and -(-limit // run.lanes), measure, progress)
+    sources = by_source(run, _scaled_counts(run, measure), run.lanes)
+    sizes = np.array([[one["delivered"], one["tokens"]] for one in sources.values()], dtype=float)
+    rows = sum(measure.lane_rows)
+    length = run.packing.length if run.packing else None
+    padding = 1 - sizes[:, 1].sum() / (math.ceil(rows) * length) if length and rows else None
+
+    # How many passes over what each source delivers make up one epoch, and then the run.
+    repeats = _repeats(run.described, sizes, run.steps) if run.steps else np.ones(len(sizes))
+    unit = 1 if sizes[:, 1].any() else 0
+    amounts, row_unit = repeats * sizes[:, unit], 1 if isinstance(run.root, Pack) else 0
+    epoch_rows = rows * (repeats @ sizes[:, row_unit]) / (sizes[:, row_unit].sum() or 1)
+    epochs = run.steps.rows / epoch_rows if run.steps and epoch_rows else 1.0
+    for source, amount, times in zip(sources.values(), amounts, repeats, strict=True):
+        source["share"] = round(amount / (amounts.sum() or 1), 6)
+        source["passes"] = float(f"{source['passes'] * times * epochs:.4g}")
+
+    report: dict[str, Any] = {
+        "estimated": measure.estimated,
+        "sampled_documents": measure.sampled,
+        "sources": sources,
+        "lengths": {"unit": "tokens" if unit else "characters", "histogram": _histogram(measure.lengths)},
+        "rows_per_epoch": math.ceil(epoch_rows),
+        "padding": None if padding is None else round(padding, 6),
+    }
+    if steps := run.steps:
+        report["steps_per_epoch"] = round(epoch_rows / steps.global_batch_size, 2)
+        if rewriting.outermost_mix(run.root) is None:
+            ends = [steps.step_offset + int(n * run.lanes / steps.global_batch_size) for n in measure.lane_rows]
+            report["lanes"] = {"count": run.lanes, "first_repeat_step": min(ends), "all_seen_step": max(ends)}
+    return report | ({"labels": _label_statistics(run, measure)} if measure.labels else {})
+
+
+def _one_pass(run: Run) -> Stage:
+    def plain(stage: Stage) -> Stage:
+        if isinstance(stage, Weighted) and run.steps:
+            return Interleave(stage.names, stage.inputs)
+        # Units in seeded order make a fair sample; a window would only read further ahead.
+        return replace(stage, options=ShuffleOptions(buffer=1 << 8)) if isinstance(stage, Shuffle) else stage
+
+    root = rewriting.finite(run.described.rewrite(plain))
+    return root.input if isinstance(root, Pack) else root
+
+
+def _measure_lane(run: Run, root: Stage, lane: int, limit: int | None, measure: _Measure, progress: Progress) -> None:
+    surroundings = Lane(seed=run.seed, origins=run.sources, index=lane, count=run.lanes, notices=run.notices)
+    scattered = not any(stage.name == "take" for stage in root.walk()) and limit is not None
+    delivered: Counts = {}
+    documents = rows = 0
+    reached = 0.0
+    with closing(Cursor(root, replace(surroundings, open_units=4 * scattered))) as cursor:
+        while (chunk := cursor.next()) is not None:
+            if limit is not None and documents >= limit:
+                measure.estimated = True
+                break
+            items = chunk.pieces if isinstance(chunk, Rows) else chunk
+            delivered = Deliveries.of(chunk, 0).added_to(delivered)
+            documents, rows = documents + len(items), rows + len(chunk)
+            reached = max(reached, float(items.tags["due"].max()))
+            _tally(items, measure)
+            progress(lane + max(reached, documents / limit if limit else 0), run.lanes)
+        add_counts(measure.read, cursor.totals())
+    scale = 1 / reached if chunk is not None and root.paced and reached else 1
+    add_counts(measure.delivered, {key: amount * scale for key, amount in delivered.items()})
+    if isinstance(run.root, Pack):
+        tokens = sum(amount for key, amount in delivered.items() if key.endswith(":tokens"))
+        measure.lane_rows.append(tokens * scale / run.root.length)
+    else:
+        measure.lane_rows.append(rows * scale)
+    measure.sampled += documents
+
+
+def _tally(items: Records | Documents, measure: _Measure) -> None:
+    if isinstance(items, Records):
+        lengths = [len(text) for record in items.records if isinstance(text := record.get("text"), str)]
+    else:
+        lengths = items.lengths.tolist()
+        if "decision_label" in items.values:
+            decisions, tools = (items.values[name].tolist() for name in ("decision_label", "tool_name_label"))
+            measure.labels.update(zip(map(int, decisions), tools, strict=True))
+    measure.lengths.update(length.bit_length() for length in lengths)
+
+
+def _scaled_counts(run: Run, measure: _Measure) -> Counts:
+    """What was read, scaled for each source as its deliveries were."""
+    counts = {key: float(round(amount)) for key, amount in measure.delivered.items()}
+    for label, seen in zip(run.sources, by_source(run, measure.read, run.lanes).values(), strict=True):
+        prefix = f"{label.number}:"
+        kept = seen["records"] + measure.read.get(f"{prefix}added", 0) - sum(seen["drops"].values())
+        scale = max(1, counts.get(f"{prefix}delivered", 0) / kept) if measure.estimated and kept > 0 else 1
+        for key, amount in measure.read.items():
+            if key.startswith(prefix):
+                counts[key] = amount * scale if key.endswith(":passes") else round(amount * scale)
+    return counts
+
+
+def _repeats(stage: Stage, sizes: np.ndarray, steps: Steps) -> np.ndarray:
+    """For each source, how often one epoch of `stage` goes through its documents."""
+    if isinstance(stage, Source):
+        return np.asarray(np.arange(len(sizes)) == stage.number, dtype=float)
+    inputs = np.array([_repeats(inner, sizes, steps) for inner in stage.inputs])
+    if not isinstance(stage, Weighted):
+        return np.asarray(inputs.sum(axis=0))
+    starts, weights = zip(*stage.options.phases(), strict=True)
+    edges = np.clip([*starts, np.inf], steps.step_offset, steps.step_offset + steps.num_steps)
+    shares = np.diff(edges) @ np.array([np.array(phase) / sum(phase) for phase in weights]) / steps.num_steps
+    amounts = inputs @ sizes[:, int(stage.options.by == "tokens")]
+    # An epoch of a weighted mix is as much data as its inputs hold.
+    return np.asarray((shares * amounts.sum() / np.maximum(amounts, 1)) @ inputs)
+
+
+def _histogram(by_bits: Counter[int]) -> list[dict[str, int]]:
+    bits = range(min(by_bits), max(by_bits) + 1) if by_bits else ()
+    return [{"from": (1 << b) >> 1, "to": (1 << b) - 1, "documents": by_bits[b]} for b in bits]
+
+
+def _label_statistics(run: Run, measure: _Measure) -> dict[str, Any]:
+    names: list[str] = next(stage.tool_names for stage in run.root.walk() if hasattr(stage, "tool_names"))
+    total, calls = measure.labels.total(), sum(n for (decision, _), n in measure.labels.items() if decision)
+    return {
+        "total_samples": total,
+        "tool_call": calls,
+        "direct_answer": total - calls,
+        "tool_call_ratio": calls / total,
+        "num_tools": len(names),
+        "tool_names": names,
+        "calls_by_tool": {name: measure.labels[1, tool] for tool, name in enumerate(names)},
+    }

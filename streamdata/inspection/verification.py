@@ -1,0 +1,180 @@
+"""`verify`: checks the ledger against the stream, and both against what a real run received."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from streamdata.insertion.ledger import Ledger, read_ledger
+from streamdata.insertion.overwrite import Written
+from streamdata.inspection.replaying import Progress, Stretch, replay_all, require_rows, rows_until
+from streamdata.runtime.audit import AuditFile, audit_files, describe_insertions, row_hashes
+from streamdata.runtime.run import Run
+
+_MOST_LISTED = 20
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.count = 0
+        self.listed: list[str] = []
+
+    def add(self, finding: str, count: int = 1) -> None:
+        self.count += count
+        if len(self.listed) < _MOST_LISTED:
+            self.listed.append(finding)
+
+
+def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None, progress: Progress) -> dict[str, Any]:
+    require_rows(run, "verify")
+    findings, rows = Findings(), rows_until(run, until)
+    if ledger is not None:
+        _compare_ledgers(run, ledger, findings)
+    files = audit_files(audit) if audit is not None else []
+    epochs = sorted({file.header["epoch"] for file in files if file.header}) or [0]
+    report: dict[str, Any] = {"rows": 0, "redone_rows": 0, "epochs": epochs}
+    expected, received = (np.zeros(len(run.plan.lines), dtype=np.int64) for _ in range(2))
+    for epoch in epochs:
+        logged = (
+            _Received(run, [f for f in files if f.header.get("epoch", epoch) == epoch], findings) if files else None
+        )
+        # For each insertion, how many of its tokens stood in the stream, and how many of those reached a rank.
+        present, delivered = (np.zeros(len(run.plan), dtype=np.int64) for _ in range(2))
+        done = 0
+        for stretch in replay_all(run, progress, epoch=epoch, rows=rows):
+            arrived = logged.check(stretch) if logged else np.ones(len(stretch.content), dtype=bool)
+            for one, tokens in _tokens_in_place(run, stretch):
+                present[one.insertion] += tokens
+                delivered[one.insertion] += tokens * arrived[one.row - stretch.first]
+            done += len(stretch.content)
+        lengths, start = run.plan.lengths[run.plan.items], run.geometry.start
+        due = (run.plan.positions >= start) & (run.plan.positions + lengths <= start + done * run.geometry.row_length)
+        for insertion in np.flatnonzero(due & (present != lengths)).tolist():
+            findings.add(f"the insertion at position {run.plan.positions[insertion]} is not in the stream as planned")
+        np.add.at(expected, run.plan.items[due], 1)
+        np.add.at(received, run.plan.items[due & (delivered == lengths)], 1)
+        report["rows"] += done
+        if logged:
+            report["redone_rows"] += logged.finish(done, whole=rows is None)
+    report["experiments"] = _by_item(run, expected, received, findings)
+    return {"ok": not findings.count, "differences": findings.count, "findings": findings.listed, **report}
+
+
+def _compare_ledgers(run: Run, path: Path, findings: Findings) -> None:
+    saved, planned = read_ledger(path), Ledger(run.plan).to_arrow()
+    if len(saved) != len(planned):
+        findings.add(f"{path} has {len(saved)} insertions, but the config plans {len(planned)}")
+        return
+    order = [(name, "ascending") for name in ("experiment", "item", "repetition")]
+    saved, planned = saved.sort_by(order), planned.sort_by(order)
+    for column in planned.column_names:
+        if not saved[column].equals(planned[column]):
+            rows = np.flatnonzero(saved[column].to_numpy() != planned[column].to_numpy())
+            then, now = (table.slice(rows[0], 1).to_pylist()[0] for table in (saved, planned))
+            findings.add(
+                f"{path}: {column} differs in {len(rows)} row(s). For item {now['item']} of '{now['experiment']}' "
+                f"(line {now['line']}) it has {then[column]}, but the config gives {now[column]}",
+                len(rows),
+            )
+
+
+def _tokens_in_place(run: Run, stretch: Stretch) -> list[tuple[Written, int]]:
+    """For each insertion in these rows, how many of its tokens are where they should be."""
+    plan, length, counted = run.plan, run.geometry.row_length, []
+    ids, labels = stretch.content.fields["input_ids"], stretch.content.labels
+    covered: dict[int, np.ndarray] = {}  # by an insertion that is listed later, and so wins
+    for one in sorted(stretch.written, key=lambda one: -int(plan.items[one.insertion])):
+        planned, content = int(plan.positions[one.insertion]), plan.content(one.insertion)
+        movable = plan.at_boundary[plan.items[one.insertion]] and one.position // length == planned // length
+        offset, row = one.position - one.row * length, one.row - stretch.first
+        start, stop = max(0, offset), min(length, offset + len(content))
+        wanted = content[start - offset : stop - offset]
+        right = (ids[row, start:stop] == wanted) & (labels[row, start:stop] == wanted)
+        if plan.overlapping[one.insertion]:
+            taken = covered.setdefault(row, np.zeros(length, dtype=bool))
+            right |= taken[start:stop]
+            taken[start:stop] = True
+        counted.append((one, int(right.sum()) if movable or one.position == planned else 0))
+    return counted
+
+
+def _digest(row_hash: str, insertions: list[dict[str, Any]]) -> int:
+    return xxhash.xxh3_64_intdigest(json.dumps([row_hash, insertions], sort_keys=True).encode()) or 1
+
+
+def _digests(rows: list[int], hashes: list[str], insertions: list[dict[str, Any]]) -> list[int]:
+    by_row: dict[int, list[dict[str, Any]]] = {}
+    for insertion in insertions:
+        by_row.setdefault(insertion["row"], []).append(insertion)
+    return [_digest(row_hash, by_row.get(row, [])) for row, row_hash in zip(rows, hashes, strict=True)]
+
+
+class _Received:
+    """What the audit says of each row. A row that was redone after a crash counts once, as it was the last time."""
+
+    def __init__(self, run: Run, files: list[AuditFile], findings: Findings) -> None:
+        self._run, self._findings = run, findings
+        self._digests = np.zeros(0, dtype=np.uint64)
+        self._redone, self._missing, self._first_missing = 0, 0, 0
+        # A finite stream's last round may be left out on purpose.
+        self._may_drop = max((f.header["world_size"] - 1 for f in files if f.header.get("tail") == "drop"), default=0)
+        for batch in (batch for file in files for batch in file.batches()):
+            if isinstance(batch, str):
+                findings.add(batch)
+            elif (rows := np.array(batch["rows"]) - run.first_row).min() < 0:
+                findings.add(f"the audit has row {batch['rows'][0]}, which lies before this run")
+            else:
+                self._hold(int(rows.max()) + 1)
+                self._redone += int(np.count_nonzero(self._digests[rows]))
+                self._digests[rows] = _digests(batch["rows"], batch["hashes"], batch["insertions"])
+
+    def _hold(self, rows: int) -> None:
+        if rows > len(self._digests):
+            self._digests = np.pad(self._digests, (0, max(rows - len(self._digests), len(self._digests))))
+
+    def check(self, stretch: Stretch) -> np.ndarray:
+        """Which of these rows were received as they should be."""
+        first, count = stretch.first - self._run.first_row, len(stretch.content)
+        self._hold(first + count)
+        rows = list(range(stretch.first, stretch.first + count))
+        wanted = _digests(rows, row_hashes(stretch.content), describe_insertions(self._run, stretch.written))
+        logged = self._digests[first : first + count]
+        right = logged == np.array(wanted, dtype=np.uint64)
+        for index in np.flatnonzero(~right & (logged != 0)).tolist():
+            self._findings.add(f"row {rows[index]}{self._step(rows[index])} was received with other content")
+        if len(missing := np.flatnonzero(logged == 0)) and not self._missing:
+            self._first_missing = rows[missing[0]]
+        self._missing += len(missing)
+        return np.asarray(right)
+
+    def _step(self, row: int) -> str:
+        return f" (step {row // self._run.steps.global_batch_size})" if self._run.steps else ""
+
+    def finish(self, rows: int, *, whole: bool) -> int:
+        """Reports what is missing or too much, and returns how many rows were redone."""
+        dropped = not self._run.steps and self._first_missing >= rows - self._may_drop
+        if self._missing and not dropped:
+            self._findings.add(
+                f"{self._missing} row(s) are missing from the audit, the first being row {self._first_missing}"
+                f"{self._step(self._first_missing)}. For a run that is not finished, pass --until-step",
+                self._missing,
+            )
+        if whole and self._run.steps and (extra := int(np.count_nonzero(self._digests[rows:]))):
+            self._findings.add(f"the audit has {extra} row(s) beyond the end of this run", extra)
+        return self._redone
+
+
+def _by_item(run: Run, expected: np.ndarray, received: np.ndarray, findings: Findings) -> list[dict[str, Any]]:
+    experiments = []
+    for index, declared in enumerate(run.experiments):
+        own = slice(*run.plan.first_items[index : index + 2])
+        for item in np.flatnonzero(expected[own] != received[own]).tolist():
+            findings.add(
+                f"item {item} of '{declared.name}' (line {run.plan.lines[own][item]}) was received "
+                f"{received[own][item]} time(s), not {expected[own][item]}"
+            )
+        counts = {"expected": int(expected[own].sum()), "received": int(received[own].sum())}
+        experiments.append({"name": declared.name, **counts, "received_by_item": received[own].tolist()})
+    return experiments
