@@ -68,6 +68,12 @@ class Loader:
         return self._options.batch_size
 
     @property
+    def batches_per_step(self) -> int:
+        """How many of this rank's batches make one step: the gradient accumulation that the layout needs."""
+        steps = self._run.steps
+        return steps.global_batch_size // (self._shard.world_size * self.batch_size) if steps else 1
+
+    @property
     def epoch(self) -> int:
         return self._start.epoch
 
