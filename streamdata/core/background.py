@@ -48,7 +48,8 @@ class _Producer(threading.Thread, Generic[T]):
                 self.changed.notify_all()
 
     def stop(self) -> None:
-        if self.owner == os.getpid():  # a forked child has neither the thread nor a usable lock
+        # A forked child has neither the thread nor a usable lock, and at exit every producer is stopped already.
+        if not self.stopped.is_set() and self.owner == os.getpid():
             self.stopped.set()
             with self.changed:
                 self.changed.notify_all()
@@ -129,9 +130,10 @@ def available_cores() -> int:
 @atexit.register
 def _stop_producers() -> None:
     # A daemon thread that is inside Arrow or a tokenizer when the interpreter ends can abort the process.
-    producers = [producer for producer in list(_producers) if producer.is_alive()]
+    producers = list(_producers)
     for producer in producers:
         producer.stop()
     deadline = time.monotonic() + _EXIT_GRACE_SECONDS
     for producer in producers:
-        producer.join(max(0.0, deadline - time.monotonic()))
+        if producer.is_alive():
+            producer.join(max(0.0, deadline - time.monotonic()))

@@ -50,7 +50,7 @@ class Area(NamedTuple):
 
 def fit_in_row(positions: Indices, lengths: np.ndarray, low: int | Indices, high: int | Indices, row: int) -> Indices:
     """Shift left until the span lies within one row; if that would leave `low:high`, start at the next row."""
-    positions = np.minimum(positions, high - lengths)
+    positions = np.minimum(positions, np.subtract(high, lengths, dtype=np.int64))
     positions -= np.maximum(0, positions % row + lengths - row)
     return np.where(positions < low, -(-low // row) * row, positions)
 
