@@ -21,7 +21,7 @@ CASE_SECONDS = 25  # without --repeats, a repeat that would end after this is le
 QUICK_DIVISOR = 24
 
 # Lanes wrap on their own clocks, so a run stops well before the corpus ends. The audit proves that this is enough.
-SHARE_READ, QUICK_SHARE_READ = 0.8, 0.4
+SHARE_READ, QUICK_SHARE_READ = 0.75, 0.4
 
 
 def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
