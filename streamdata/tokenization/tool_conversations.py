@@ -42,7 +42,9 @@ Parts = list[str]
 _SPEAKERS = {role: f"<{role}>" for role in ("user", "assistant", "system")}
 _ROLE_OF = {token: ROLE_IDS.get(token.strip("</>"), 0) for token in SPECIAL_TOKENS}
 _ROLE_OF |= dict.fromkeys(("<tool_name>", "<tool_args>"), ROLE_IDS["tool_call"])
-_FEWEST_FOR_THREADS = 64
+_FEWEST_FOR_THREADS = 32
+_RECURRING = frozenset({"<system>", "<tool_name>"})  # the ids of the texts after these are kept
+_MOST_RECURRING = 256
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # What json.dumps(ensure_ascii=False) builds anew for every value, which takes longer than writing a small one.
@@ -156,21 +158,30 @@ class ConversationEncoder:
         self._markers = {token: (token_id, [_ROLE_OF[token]]) for token, token_id in self.token_ids.items()}
         # Models from elsewhere may hold the markers as user-defined symbols, which typed text does encode to.
         self._typable = frozenset(i for i in tokenizer.special.values() if not processor.is_control(i))
+        self._recurring: dict[str, list[int]] = {}
+        self._has_native = False
+        with suppress(AttributeError, TypeError):  # it is private to SentencePiece, and differs between releases
+            self._has_native = self._native("a 가") == processor.encode("a 가")
+
+    def _native(self, text: str) -> list[int]:
+        """`processor.encode` without its handling of options, which takes as long as a short turn does."""
+        ids: list[int] = self._processor._processor._EncodeAsIds(text, False, -1, 0.1, False, False, False)
+        return ids
 
     def encode_one(self, parts: Parts, limit: int | None, truncate: Truncate) -> Conversation:
         """Text by text: for so few, starting SentencePiece's threads would cost more than the work."""
+        ids_of = self._native if self._has_native else self._processor.encode
         try:
-            return self._lay_out(parts, self._processor.encode, limit, truncate)
+            return self._lay_out(parts, ids_of, limit, truncate)
         except (UnicodeError, TypeError, RuntimeError):  # each release's way of refusing half a surrogate pair
             mended = [_SURROGATE.sub("\ufffd", part) for part in parts]
-            return self._lay_out(mended, self._processor.encode, limit, truncate)._replace(mended=True)
+            return self._lay_out(mended, ids_of, limit, truncate)._replace(mended=True)
 
     def encode_each(self, conversations: Sequence[Parts], limit: int | None, truncate: Truncate) -> list[Conversation]:
-        # System prompts and tool names recur, and are tokenized once.
-        texts = list(dict.fromkeys(chain.from_iterable(parts[1::2] for parts in conversations)))
-        if len(texts) >= _FEWEST_FOR_THREADS:
+        if len(conversations) >= _FEWEST_FOR_THREADS and (cores := available_cores()) > 1:
+            texts = list(dict.fromkeys(chain.from_iterable(parts[1::2] for parts in conversations)))
             with suppress(UnicodeError, TypeError, RuntimeError):  # `encode_one` finds the text, and mends it
-                ids = dict(zip(texts, self._processor.encode(texts, num_threads=available_cores()), strict=True))
+                ids = dict(zip(texts, self._processor.encode(texts, num_threads=cores), strict=True))
                 return [self._lay_out(parts, ids.__getitem__, limit, truncate) for parts in conversations]
         return [self.encode_one(parts, limit, truncate) for parts in conversations]
 
@@ -190,14 +201,17 @@ class ConversationEncoder:
     ) -> Conversation:
         ids: list[int] = []
         roles: list[int] = []
-        markers, typable, remaining = self._markers, self._typable, iter(parts)
+        markers, recurring, typable, remaining = self._markers, self._recurring, self._typable, iter(parts)
         for marker in remaining:
             marker_id, role = markers[marker]
             ids.append(marker_id)
             if text := next(remaining):
-                written = ids_of(text)
-                if typable and not typable.isdisjoint(written):
-                    written = self._tokenizer.encode([text]).ids.tolist()
+                if marker not in _RECURRING or (written := recurring.get(text)) is None:
+                    written = ids_of(text)
+                    if typable and not typable.isdisjoint(written):
+                        written = self._tokenizer.encode([text]).ids.tolist()
+                    if marker in _RECURRING and len(recurring) < _MOST_RECURRING:
+                        recurring[text] = written
                 ids += written
                 role = role * (1 + len(written))
             roles += role
