@@ -143,6 +143,15 @@ def test_values_that_python_cannot_hold_name_their_column(tmp_path):
     assert texts(path, columns=["text"]) == ["a"]
 
 
+def test_a_damaged_footer_is_named(tmp_path):
+    data = as_parquet(ROWS, store_schema=False)
+    at = data.rindex(b"text")
+    assert "corrupt" in refusal(put(tmp_path / "a.parquet", data[:at] + b"\xd2" + data[at + 1 :]))
+    # The footer's last 20 (zigzag 0x28, after a field mark) is the number of rows in the row group.
+    at = data.rindex(b"\x16\x28")
+    assert "20 rows, not 21" in refusal(put(tmp_path / "a.parquet", data[: at + 1] + b"\x2a" + data[at + 2 :]))
+
+
 def test_two_columns_of_one_name_are_refused(tmp_path):
     table = pa.Table.from_arrays([pa.array(["a"]), pa.array(["b"])], names=["text", "text"])
     assert "one name" in refusal(put(tmp_path / "a.parquet", as_parquet(table)))

@@ -29,9 +29,9 @@ class Parquet(Layout):
         with reporting("Parquet"):
             self._metadata = pq.read_metadata(opener(0, 0))
             self._names: list[str] = self._metadata.schema.to_arrow_schema().names
-        self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
+            self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
+            self._refuse_joined_files(size)
         self._rows_before = np.cumsum([0, *(group.num_rows for group in self._groups)]).tolist()
-        self._refuse_joined_files(size)
         self.weights = [max(1, group.total_byte_size) * bool(group.num_rows) for group in self._groups]
         self._filter: Any = None
         self._matching: set[int] | None = None
@@ -97,6 +97,8 @@ class Parquet(Layout):
             for table in file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False):
                 yield first, len(table), partial(decode_rows, table, self._options, self._kept(table))
                 first += len(table)
+        if first != rows:
+            raise UnreadableError(f"a row group holds {first} rows, not {rows}: it is corrupt. Fetch the file again.")
 
     def _kept(self, table: Any) -> Any:
         if self._filter is None:
