@@ -17,10 +17,10 @@ from streamdata.core.errors import DataError, StateError
 from streamdata.core.lane import Lane
 from streamdata.core.stage import Anchor, Stage, State
 
-# A chunk is gathered up to either size. Neither reaches the order.
+# About how large a chunk is. None of these reaches the order.
 CHUNK_ITEMS = 512
 CHUNK_BYTES = 1 << 20
-_UNLIMITED = 1 << 62
+_MOST_CHUNKS_AHEAD = 2  # each may be a whole pass over a tiny source
 
 Counts = dict[str, float]  # keyed by "<source number>:<what>"
 
@@ -99,33 +99,32 @@ class Cursor:
         while not self._ended and not self._anchors:
             self._pull()
 
-    def peek(self, items: int | None = None, nbytes: int | None = None) -> Any:
-        """What lies ahead, gathered up to `items` or `nbytes` if there is that much; None at the end."""
-        items, nbytes = items or CHUNK_ITEMS, nbytes or CHUNK_BYTES
-        parts = [] if self._buffer is None else [self._buffer]
-        held = sum(map(len, parts))
-        held_bytes = sum(part.nbytes for part in parts) if held < items else 0
-        while held < items and held_bytes < nbytes and not self._ended and self._failure is None:
+    def peek(self) -> Any:
+        """What lies ahead: at least one item, or None at the end."""
+        return self._buffer if self._buffer is not None else self.extend()
+
+    def extend(self) -> Any:
+        """What lies ahead, with at least one item more than before; None if there is no more."""
+        if self._failure is not None:
+            raise self._failure
+        while not self._ended:
+            if (chunk := self._pull()) is not None:
+                self._buffer = chunk if self._buffer is None else join([self._buffer, chunk])
+                return self._buffer
+        return None
+
+    def look_ahead(self, nbytes: int) -> Any:
+        """`peek`, but with about `nbytes` in hand if a few more chunks bring that many."""
+        self.peek()
+        for _ in range(_MOST_CHUNKS_AHEAD):
+            if self._ended or self._failure or len(self._buffer) >= CHUNK_ITEMS or self._buffer.nbytes >= nbytes:
+                break
             try:
-                chunk = self._pull()
+                self.extend()
             except Exception as error:
                 # Raised once the items before it are gone: looking ahead must not decide whether a run fails.
                 self._failure = error
-                break
-            if chunk is not None:
-                parts.append(chunk)
-                held, held_bytes = held + len(chunk), held_bytes + chunk.nbytes
-        if not parts and self._failure is not None:
-            raise self._failure
-        self._buffer = join(parts) if parts else None
         return self._buffer
-
-    def extend(self) -> Any:
-        """What `peek` gave with at least one more item; None if there is none."""
-        held = len(self._buffer)
-        if len(self.peek(held + 1, _UNLIMITED)) == held and self._failure is not None:
-            raise self._failure
-        return self._buffer if len(self._buffer) > held else None
 
     def advance(self, count: int) -> Any:
         """Take the first `count` items of what `peek` gave."""
@@ -138,19 +137,15 @@ class Cursor:
 
     def next(self, limit: int | None = None) -> Any:
         """The next chunk, of at most `limit` items; None at the end."""
-        limit = limit or CHUNK_ITEMS
-        ahead = self.peek(min(limit, CHUNK_ITEMS))
-        if ahead is None:
+        if (ahead := self.peek()) is None:
             return None
-        ahead_bytes = ahead.nbytes
-        if ahead_bytes > 2 * CHUNK_BYTES:
-            limit = min(limit, max(1, len(ahead) * CHUNK_BYTES // ahead_bytes))
-        return self.advance(min(limit, len(ahead)))
+        fitting = max(1, len(ahead) * 2 * CHUNK_BYTES // max(1, ahead.nbytes))
+        return self.advance(min(limit or CHUNK_ITEMS, fitting, len(ahead)))
 
     def read(self, count: int) -> Any:
         """Exactly `count` items, or all that are left; None at the end."""
         parts = []
-        while count and (ahead := self.peek(count, _UNLIMITED)) is not None:
+        while count and (ahead := self.peek()) is not None:
             parts.append(self.advance(min(count, len(ahead))))
             count -= len(parts[-1])
         return join(parts) if parts else None

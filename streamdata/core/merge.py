@@ -36,7 +36,7 @@ def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
 
 
 def look_ahead(cursor: Cursor, among: int) -> Items | None:
-    chunk: Items | None = cursor.peek(nbytes=max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
+    chunk: Items | None = cursor.look_ahead(max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
     return chunk
 
 

@@ -97,10 +97,10 @@ class Pack(MakeRows):
 
 def _holding(source: Cursor, tokens: int) -> Documents | None:
     """What lies ahead, at least this many tokens of it unless the input ends first."""
-    documents: Documents | None = source.peek(1)
+    documents: Documents | None = source.peek()
     while documents is not None and documents.offsets[-1] < tokens:
         if (documents := source.extend()) is None:
-            return source.peek(1)  # type: ignore[no-any-return]
+            return source.peek()  # type: ignore[no-any-return]
     return documents
 
 
@@ -126,7 +126,7 @@ class BestFit(MakeRows):
 def _read_tokens(source: Cursor, tokens: int) -> Documents | None:
     """As many documents as fit into this many tokens."""
     parts: list[Documents] = []
-    while (ahead := source.peek(1)) is not None:
+    while (ahead := source.peek()) is not None:
         if not (fitting := int(np.searchsorted(ahead.offsets, tokens, side="right")) - 1):
             break
         parts.append(source.advance(fitting))

@@ -47,9 +47,9 @@ class Shuffle(Transform):
                 if (window := _read_window(source, items, nbytes)) is None:
                     return
                 order = permutation(lane.key(self.name, self.ordinal, number), len(window))
-                for start in range(0, len(window), CHUNK_ITEMS // 4):
+                for start in range(0, len(window), CHUNK_ITEMS):
                     # The due times stay where they were, so that an interleave further on keeps its pace.
-                    slots = window.tags[start : start + CHUNK_ITEMS // 4]
+                    slots = window.tags[start : start + CHUNK_ITEMS]
                     yield window.pick(order[start : start + len(slots)]).retag(due=slots["due"], span=slots["span"])
                 del window
 
@@ -57,7 +57,7 @@ class Shuffle(Transform):
 def _read_window(source: Cursor, items: int, nbytes: int) -> Items | None:
     """Up to `items` items, ending with the one that reaches `nbytes`."""
     parts: list[Any] = []
-    while items and nbytes > 0 and (ahead := source.peek(min(items, CHUNK_ITEMS))) is not None:
+    while items and nbytes > 0 and (ahead := source.peek()) is not None:
         sizes = np.cumsum(ahead.tags["size"][:items])
         taken = min(len(sizes), int(np.searchsorted(sizes, nbytes)) + 1)
         parts.append(source.advance(taken))
