@@ -5,6 +5,7 @@ An engine must pass a probe at load. After that, any document that it might spli
 
 import importlib
 import os
+import re
 import unicodedata
 from collections.abc import Callable
 from functools import cache
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 CACHE_BYTES = 160 << 20
 
 _FIRST_UNASSIGNED = 0x378
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _PROBE = (
     "The quick brown fox doesn't jump; IT'S 12345678 o'clock, they'LL say, and we've 3.14159 or 1,000,000.",
     "",
@@ -41,6 +43,7 @@ class Engine(NamedTuple):
     module: str
     build: Callable[[Any, str], Any]
     encode: Callable[[Any, list[str]], Encoded]
+    looks_up_words: bool = False  # takes a word that is in the vocabulary whole, even if no merges lead to it
 
 
 def _gigatoken_encode(instance: Any, texts: list[str]) -> Encoded:
@@ -55,7 +58,12 @@ def _fastokens_encode(instance: Any, texts: list[str]) -> Encoded:
 
 ENGINES = (
     Engine("gigatoken", lambda module, definition: module.Tokenizer.from_json(definition), _gigatoken_encode),
-    Engine("fastokens", lambda module, definition: module.Tokenizer.from_json_str(definition), _fastokens_encode),
+    Engine(
+        "fastokens",
+        lambda module, definition: module.Tokenizer.from_json_str(definition),
+        _fastokens_encode,
+        looks_up_words=True,
+    ),
 )
 
 
@@ -79,6 +87,8 @@ class Accelerated:
         self._idle = [self._build()]  # an instance serves one thread at a time
         self._normalizers = set(_kinds(backend.parts.normalizer)) - {"Sequence", "Replace", "Prepend"}
         self._doubtful = {flag: np.zeros(backend.vocab_size, dtype=bool) for flag in (True, False)}
+        for token_id in _never_merged(backend) if engine.looks_up_words else ():
+            self._doubtful[True][token_id] = self._doubtful[False][token_id] = True
         for token in backend.parts.added_tokens:
             fussy = token["lstrip"] or token["rstrip"] or token["single_word"]
             self._doubtful[True][token["id"]] = fussy
@@ -108,6 +118,8 @@ class Accelerated:
         except IndexError:
             instance = self._build()
         doubted = self._odd_unicode(texts)
+        if self._engine.looks_up_words:
+            doubted += [i for i, text in enumerate(texts) if _BYTE_TOKEN.search(text)]
         try:
             encoded = self._engine.encode(instance.built, texts)
         except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
@@ -163,6 +175,13 @@ def choose_accelerator(backend: "Backend") -> tuple[Accelerated | None, str]:
         except BaseException as error:  # a panic in Rust is not an Exception
             reasons.append(f"{engine.module} refused this tokenizer ({first_line(error):.80})")
     return None, "; ".join(["the reference (tokenizers)", *reasons])
+
+
+def _never_merged(backend: "Backend") -> list[int]:
+    """The tokens that the reference does not make of their own text. Byte tokens have their use, and are left out."""
+    reference = backend.reference()
+    tokenize, vocabulary = reference.model.tokenize, reference.get_vocab(with_added_tokens=False)
+    return [i for token, i in vocabulary.items() if len(tokenize(token)) != 1 and not _BYTE_TOKEN.fullmatch(token)]
 
 
 def _kinds(normalizer: dict[str, Any] | None) -> list[str]:

@@ -29,7 +29,7 @@ class ChatEncoder:
         keep_rendered: bool,
         parse_special: bool,
     ) -> None:
-        self._tokenizer, self._last_only, self._parse_special = tokenizer, last_only, parse_special
+        self._tokenizer, self._last_only = tokenizer, last_only
         self._keep_rendered = keep_rendered and has_gemma_markers(tokenizer)
         self._finders = {name: AnswerFinder(template, tokenizer) for name, template in templates.items()}
         self._markers = {} if parse_special else dict(tokenizer.special)  # typed into a message, these stay text
@@ -110,18 +110,26 @@ class ChatEncoder:
         return np.concatenate(parts)
 
     def _encode_between(self, before: str, text: str, after: str, escape: str) -> Ids:
-        """A text's ids can depend on the markers beside it: they may swallow its spaces, or keep one from being added."""
-
-        def beside_markers(inner: str) -> Ids:
-            ids = self._tokenizer.encode([before + inner + after], parse_special=True).ids
-            return ids[bool(before) : len(ids) - bool(after)]
-
+        """A text is encoded beside its markers, which may swallow its spaces or keep one from being added."""
+        ids = self._parsed(before + text + after)
+        ids = ids[bool(before) : len(ids) - bool(after)]
         if escape not in text:
-            return beside_markers(text)
-        typed = text.replace(escape, "")
-        alone = not self._parse_special and np.array_equal(beside_markers(text), self._tokenizer.encode([text]).ids)
-        ids = self._tokenizer.encode([typed]).ids if alone else beside_markers(typed)
-        return self._tokenizer.spell_out(ids, self._markers)
+            return ids
+        alone, typed = (self._tokenizer.encode([one]).ids for one in (text, text.replace(escape, "")))
+        # Go piece by piece unless the tokenizer can be told to ignore what is typed, and the markers change nothing.
+        if not np.array_equal(ids, alone) or not self._markers.keys() <= self._tokenizer.special.keys():
+            first, *others = (before + text + after).split(escape)
+            typed = np.concatenate([self._parsed(first), *(self._continued(piece, escape) for piece in others)])
+            typed = typed[bool(before) : len(typed) - bool(after)]
+        return self._tokenizer.spell_out(typed, self._markers)
+
+    def _continued(self, text: str, escape: str) -> Ids:
+        """The ids of a text that starts in the middle of a word."""
+        lead, ids = self._parsed(escape), self._parsed(escape + text)
+        return ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self._parsed(text)
+
+    def _parsed(self, text: str) -> Ids:
+        return self._tokenizer.encode([text], parse_special=True).ids
 
 
 def _strings(value: Any) -> list[str]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from os.path import commonprefix as common_start
+from itertools import takewhile
+from typing import Any
 
 from streamdata.core.errors import ConfigError
 from streamdata.tokenization.base import Span, Tokenizer
@@ -16,6 +17,8 @@ _PROBE: list[Message] = [
     {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, (_Q1, _A1, _Q2, _A2), strict=True)
 ]
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {}}}
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PARAMETERS}}]
 _TOOL_PROBE: list[Message] = [
     _PROBE[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -34,20 +37,28 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
+def _common_start(*texts: str) -> str:
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
+
+
 class Probe:
     """A template's renders of the known conversations."""
 
     def __init__(self, template: ChatTemplate) -> None:
+        tools: Any = _TOOLS  # a template meant for tools may not render without them
+        with suppress(TemplateRefusalError):
+            template.render(_PROBE)
+            tools = None
         try:
-            self.whole, self.asked = template.render(_PROBE), template.render(_PROBE[:1])
-            self.after_prompt = template.render(_PROBE[:1], prompt=True).partition(_Q1)[2]
+            self.whole, self.asked = template.render(_PROBE, tools), template.render(_PROBE[:1], tools)
+            self.after_prompt = template.render(_PROBE[:1], tools, prompt=True).partition(_Q1)[2]
         except TemplateRefusalError as error:
             raise ConfigError(
                 f"The chat template cannot render a plain conversation: {error}. Mend it, or give another template."
             ) from None
         self.after_question, self.with_tool = self.asked.partition(_Q1)[2], ""
         with suppress(TemplateRefusalError):
-            self.with_tool = template.render(_TOOL_PROBE)
+            self.with_tool = template.render(_TOOL_PROBE, _TOOLS)
 
     def turn_markers(self, tokenizer: Tokenizer) -> dict[str, int]:
         """The tokens that set turns apart. Not every tokenizer flags them as special."""
@@ -78,7 +89,7 @@ class TurnLayout:
         self._opener = first[0] if (first := marker.match(headers[0])) else None
 
         # The last turn may end with another token than the earlier ones, such as EOS.
-        self._closing = common_start([self._between_turns, self._last_closing]).rstrip()
+        self._closing = _common_start(self._between_turns, self._last_closing).rstrip()
         ends = [marker.search(text) for text in (self._between_turns, self._last_closing)]
         self._ends = {end[0] for end in ends if end and end.start() <= len(self._closing)} if all(ends) else set()
         self._end = any_of(self._ends)
@@ -100,9 +111,9 @@ class TurnLayout:
         if not prompt.strip():
             prompt = first
         # A template for a thinking model goes on from the header in several ways. Never stop inside a tag.
-        shared = re.sub(r"<[^<>]*$", "", common_start([first, last, prompt]))
+        shared = re.sub(r"<[^<>]*$", "", _common_start(first, last, prompt))
         usual = prompt if first.startswith(prompt) else first
-        return [usual, prompt, shared] if shared.strip() and shared not in self._between_turns else [usual]
+        return [usual, shared] if shared.strip() and shared not in self._between_turns else [usual]
 
     def answers_within(self, text: str, start: int, limit: int) -> Iterator[Span]:
         """The answers in a stretch of `text` that holds nobody else's words."""

@@ -83,6 +83,8 @@ class FilterOptions(Options):
             raise ValueError(f"field goes together with a comparison: {', '.join(_COMPARISONS)}")
         if self.max_chars is not None and (self.min_chars or 0) > self.max_chars:
             raise ValueError("min_chars is above max_chars, so nothing would pass")
+        if self.max_script_ratio is not None and (self.min_script_ratio or 0) > self.max_script_ratio:
+            raise ValueError("min_script_ratio is above max_script_ratio, so nothing would pass")
         if self.fn is None and not self.has_rules:
             raise ValueError("give a function or a rule, such as min_chars")
         return self

@@ -24,7 +24,7 @@ def with_particle(word: object, forms: str) -> str:
 
 def _final_consonant(word: str) -> int:
     # A gloss in brackets is not read aloud: 고혈압(Hypertension)은.
-    spoken = re.sub(r"(?<=\S)\s*\([^()]*\)\s*$", "", word).rstrip(" .,!?'\"\u2019\u201d)]}")
+    spoken = re.sub(r"(?<=\S)\s*\((?:[^()]|\([^()]*\))*\)\s*$", "", word).rstrip(" .,!?'\"\u2019\u201d)]}")
     last = _READ_AS.get(spoken[-1:], spoken[-1:])
     if last and _FIRST_SYLLABLE <= ord(last) <= _LAST_SYLLABLE:
         return (ord(last) - _FIRST_SYLLABLE) % _FINALS

@@ -1,0 +1,183 @@
+import importlib.util
+import json
+import random
+import sys
+import unicodedata
+
+import pytest
+from tokenizers import AddedToken, Tokenizer
+from transformers import AutoTokenizer
+
+from streamdata.tokenization import accelerated, reference
+from streamdata.tokenization.load import load_tokenizer
+from tests.support.data import rows_of, sentences
+from tests.tokenization.helpers import GEMMA_STYLE, byte_fallback, byte_level, source_of, tokenized, wrapped
+
+INSTALLED = [engine for engine in accelerated.ENGINES if importlib.util.find_spec(engine.module)]
+pytestmark = pytest.mark.skipif(not INSTALLED, reason="no accelerator has a wheel for this platform")
+
+PIECES = [
+    *"\ua7f1\U0002b73a\u0897\U0001e030\U00031350",  # assigned after Unicode 14
+    *"\u0301\u0323\u0308\u1100\u1161\u11a8\u212b\u2126\u0344\ufb01\uf900",  # normalizing changes these
+    *" \t\n\r\x0b\x0c\x1c\x1f\x85\xa0\u1680\u180e\u2003\u2028\u3000\u200b\ufeff\x00\x04\x7f",
+    *"aeſKİıß0٣²½Ⅷ_-.'’▁한字🙂\ufffd\U0010ffff\ue000",
+    *(
+        "'s",
+        "'S",
+        "'ſ",
+        "'ll",
+        "  ",
+        "\r\n",
+        "12345",
+        " river",
+        "<0x41>",
+        "<unk>",
+        "</s>",
+        "<s>",
+        "<eos>",
+        "<|endoftext|>",
+    ),
+    *("<think>", "<mask>"),
+]
+
+
+def odd_texts(count, seed):
+    rng = random.Random(seed)
+
+    def piece():
+        if rng.random() < 0.85:
+            return rng.choice(PIECES)
+        point = rng.randrange(rng.choice([0x800, 0x3000, 0x20000, 0x110000]))
+        return "x" if 0xD800 <= point < 0xE000 else chr(point)
+
+    texts = ["".join(piece() for _ in range(rng.randint(1, 8))) for _ in range(count)]
+    return [*texts, "\ua7f1's", "a\U0002b73a's", *(unicodedata.normalize("NFC", text) for text in texts[: count // 4])]
+
+
+def with_added(built):
+    built.add_special_tokens([AddedToken("<mask>", lstrip=True, special=True)])
+    return wrapped(built, bos="<s>", ordinary=["<think>"])
+
+
+STYLES = {
+    "llama3": lambda: with_added(byte_level()),
+    "qwen": lambda: with_added(byte_level(nfc=True)),
+    "mistral": lambda: with_added(byte_fallback()),
+    "llama2": lambda: with_added(byte_fallback(prepend="always")),
+    "gemma": lambda: AutoTokenizer.from_pretrained(GEMMA_STYLE),
+}
+
+
+@pytest.fixture
+def use_engines(monkeypatch):
+    """The choice of engine is kept with a tokenizer, so it is forgotten before and after."""
+
+    def use(*engines):
+        reference.backend_for.cache_clear()
+        monkeypatch.setattr(accelerated, "ENGINES", engines)
+
+    yield use
+    reference.backend_for.cache_clear()
+
+
+def wanted(given, texts, parse_special=False):
+    documents = given(texts, split_special_tokens=not parse_special, add_special_tokens=False)["input_ids"]
+    given("")  # puts its backend back as it was
+    bos = given("")["input_ids"]
+    return [[*(bos if ids[: len(bos)] != bos else []), *ids] for ids in documents]
+
+
+@pytest.mark.parametrize("engine", INSTALLED, ids=lambda engine: engine.module)
+@pytest.mark.parametrize("style", [*STYLES, "gpt2", "smollm"])
+def test_odd_unicode_gives_the_references_ids(tmp_path, request, use_engines, style, engine):
+    given = STYLES[style]() if style in STYLES else request.getfixturevalue(style)
+    use_engines(engine)
+    texts = odd_texts(2000, seed=len(style))
+    for parse_special in (False, True):
+        found = tokenized(tmp_path, texts, given, separator=False, parse_special=parse_special)
+        pairs = zip(texts, found, wanted(given, texts, parse_special), strict=True)
+        assert [text for text, ours, theirs in pairs if ours != theirs] == []
+
+
+@pytest.mark.parametrize("style", [*STYLES, "gpt2"])
+def test_the_usual_kinds_of_tokenizer_are_accelerated(request, style):
+    given = STYLES[style]() if style in STYLES else request.getfixturevalue(style)
+    assert "matched the reference" in load_tokenizer(given).engine()
+
+
+@pytest.mark.parametrize("engine", INSTALLED, ids=lambda engine: engine.module)
+@pytest.mark.parametrize("make", [byte_level, byte_fallback])
+def test_a_token_that_no_merges_lead_to(tmp_path, use_engines, make, engine):
+    definition = json.loads(make().to_str())
+    definition["model"]["vocab"]["zebra"] = len(definition["model"]["vocab"])
+    given, texts = wrapped(Tokenizer.from_str(json.dumps(definition))), ["zebra", "\u0904zebra", "\u0904<0x41>"]
+    use_engines(engine)
+    assert tokenized(tmp_path, texts, given, separator=False) == wanted(given, texts)
+
+
+def check_falls_back(folder, reason):
+    given, texts = wrapped(byte_level()), sentences(20)
+    assert tokenized(folder, texts, given, separator=False) == wanted(given, texts)
+    assert load_tokenizer(given).engine().startswith("the reference")
+    assert reason in load_tokenizer(given).engine()
+
+
+def test_a_missing_accelerator(tmp_path, monkeypatch, use_engines):
+    use_engines(*accelerated.ENGINES)
+    for engine in accelerated.ENGINES:
+        monkeypatch.setitem(sys.modules, engine.module, None)
+    check_falls_back(tmp_path, "gigatoken is not installed")
+
+
+def test_a_lying_accelerator(tmp_path, use_engines):
+    honest = INSTALLED[0]
+    use_engines(honest._replace(encode=lambda built, texts: honest.encode(built, [text.strip() for text in texts])))
+    check_falls_back(tmp_path, "differed from the reference")
+
+
+class PanicException(BaseException):
+    """As Rust libraries raise it."""
+
+
+def test_an_accelerator_that_panics_at_load(tmp_path, use_engines):
+    def build(module, definition):
+        raise PanicException("not implemented")
+
+    use_engines(INSTALLED[0]._replace(build=build))
+    check_falls_back(tmp_path, "refused this tokenizer (not implemented)")
+
+
+@pytest.mark.parametrize("failure", [ValueError, PanicException])
+def test_an_accelerator_that_fails_on_one_document(tmp_path, use_engines, failure):
+    def encode(built, texts):
+        if "poison" in texts:
+            raise failure
+        return INSTALLED[0].encode(built, texts)
+
+    use_engines(INSTALLED[0]._replace(encode=encode))
+    given, texts = wrapped(byte_level()), ["before", "poison", "after"]
+    assert "matched the reference" in load_tokenizer(given).engine()
+    assert tokenized(tmp_path, texts, given, separator=False) == wanted(given, texts)
+
+
+def test_replacing_the_cache_changes_no_id(tmp_path, monkeypatch, use_engines):
+    built = []
+
+    def build(module, definition):
+        built.append(definition)
+        return INSTALLED[0].build(module, definition)
+
+    use_engines(INSTALLED[0]._replace(build=build))
+    monkeypatch.setattr(accelerated, "CACHE_BYTES", -1)
+    given, texts = wrapped(byte_level()), sentences(2000)
+    assert tokenized(tmp_path, texts, given, separator=False) == wanted(given, texts)
+    assert len(built) >= 4
+
+
+def test_a_state_does_not_depend_on_the_accelerator(tmp_path):
+    source, given = source_of(tmp_path, [{"text": text} for text in sentences(50)]), wrapped(byte_level())
+    fast, slow = (source.tokenize(given, accelerate=flag).pack(32) for flag in (True, False))
+    first, second = fast.loader(), slow.loader()
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [batch["input_ids"][0].tolist() for batch in second] == rows_of(fast)[1:]
