@@ -70,8 +70,8 @@ class TRMTokenizer:
         """
         from streamdata.trm.training import train_tokenizer
 
-        given = {"vocab_size": vocab_size, "character_coverage": character_coverage, "model_type": model_type}
-        return cls(train_tokenizer(input_files, output_path, **(options | given)))
+        options |= {"vocab_size": vocab_size, "character_coverage": character_coverage, "model_type": model_type}
+        return cls(train_tokenizer(input_files, output_path, **options))
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text, with nothing added."""

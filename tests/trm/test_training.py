@@ -68,7 +68,7 @@ def test_another_process_trains_the_same_model_without_torch(tmp_path):
 def test_conversations_contribute_their_turns_and_nothing_else(tmp_path):
     model = train_tokenizer(DATA / "train.jsonl", tmp_path / "trm", vocab_size=700, model_type="bpe")
     vocabulary = " ".join(pieces(model))
-    assert "station" in vocabulary and "자전거" in vocabulary  # from arguments, and from turns
+    assert "station" in vocabulary and "카드" in vocabulary  # from arguments, and from turns
     assert "function" not in vocabulary and "history" not in vocabulary
 
 

@@ -4,7 +4,6 @@ import random
 import re
 import runpy
 import shutil
-import string
 import sys
 
 import pytest
@@ -25,9 +24,12 @@ def project(tmp_path, monkeypatch):
 
 def test_training_and_loading_a_tokenizer(tmp_path):
     rng = random.Random(0)
-    words = ["".join(rng.choices(string.ascii_letters, k=5)) for _ in range(40000)]
-    lines = [" ".join(rng.choices(words, k=20)) for _ in range(10000)]
-    (tmp_path / "data" / "corpus.txt").write_text("\n".join(lines))
+    # Thousands of characters fill 32,000 pieces from a corpus that trains quickly.
+    characters = [*map(chr, range(0x4E00, 0x4E00 + 20000)), *map(chr, range(0xAC00, 0xAC00 + 11000))]
+    words = ["".join(rng.choices(characters[:20000], k=3)) for _ in range(1500)]
+    lines = [" ".join(characters[start : start + 100]) for start in range(0, len(characters), 100)]
+    lines += [" ".join(rng.choices(words, k=20)) for _ in range(800)]
+    (tmp_path / "data" / "corpus.txt").write_text("\n".join(lines), encoding="utf-8")
 
     tokenizer = TRMTokenizer.train(
         input_files=["data/corpus.txt"],
