@@ -6,6 +6,7 @@ Runs offline on a CPU. Usage: python examples/two_stage.py [--steps N] [--out FO
 import argparse
 from pathlib import Path
 
+import torch
 import transformers
 
 import streamdata as sd
@@ -54,11 +55,12 @@ def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, ste
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="of each stage")
+    parser.add_argument("--steps", type=int, default=30, help="of each stage")
     parser.add_argument("--out", type=Path, default=Path("runs/two_stage"))
     options = parser.parse_args(argv)
 
     transformers.set_seed(0)
+    torch.set_num_threads(1)  # more only get in the way of so small a model
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     model = tiny_gemma(tokenizer)
 

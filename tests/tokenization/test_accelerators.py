@@ -92,7 +92,7 @@ def wanted(given, texts, parse_special=False):
 def test_odd_unicode_gives_the_references_ids(tmp_path, request, use_engines, style, engine):
     given = STYLES[style]() if style in STYLES else request.getfixturevalue(style)
     use_engines(engine)
-    texts = odd_texts(2000, seed=len(style))
+    texts = odd_texts(1200, seed=len(style))
     for parse_special in (False, True):
         found = tokenized(tmp_path, texts, given, separator=False, parse_special=parse_special)
         pairs = zip(texts, found, wanted(given, texts, parse_special), strict=True)

@@ -148,7 +148,8 @@ def test_only_the_last_answer(tmp_path, form):
 def test_the_last_answer_in_several_generation_blocks(tmp_path):
     template = (
         "{% for m in messages %}[{{ m.role }}]{% if m.role == 'user' %}{{ m.content }}{% else %}"
-        "{% generation %}{{ m.content }}{% endgeneration %}GAP{% generation %}.{% endgeneration %}{% endif %}{% endfor %}"
+        "{% generation %}{{ m.content }}{% endgeneration %}GAP{% generation %}.{% endgeneration %}"
+        "{% endif %}{% endfor %}"
     )
     ((_, labels),) = chatted(tmp_path, [TWO_ROUNDS], "bytes", template=template.replace("GAP", ""), labels="last")
     assert bytes(label for label in labels if label >= 0) == b"A2."

@@ -9,7 +9,10 @@ from tests.support.data import BYTES_EOS, byte_ids, rows_of
 from tests.tokenization.helpers import source_of, with_stats
 
 # One byte a token: a conversation is "<question>" and "=answer" with EOS, which is also the padding id.
-TEMPLATE = "{% for m in messages %}{% if m.role == 'user' %}<{{ m.content }}>{% else %}={{ m.content }}<eos>{% endif %}{% endfor %}"
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'user' %}<{{ m.content }}>"
+    "{% else %}={{ m.content }}<eos>{% endif %}{% endfor %}"
+)
 
 
 def chats(folder, *pairs):
@@ -62,7 +65,7 @@ def test_truncating_drops_a_row_whose_answer_is_cut_off(tmp_path):
 @pytest.mark.parametrize("steps", [False, True])
 def test_dropping_every_row_is_an_error(tmp_path, overflow, steps):
     stream = chats(tmp_path, *[("p" * 100, "a")] * 20).pad(64, overflow=overflow)
-    with pytest.raises(sd.DataError, match="Raise the length|too_long|answer_cut_off"):
+    with pytest.raises(sd.DataError, match=r"Raise the length|too_long|answer_cut_off"):
         list(stream.steps(2, global_batch_size=8) if steps else stream)
 
 
