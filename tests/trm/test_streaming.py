@@ -5,10 +5,12 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sentencepiece
 
 import streamdata as sd
 from streamdata.trm import TRMCollator, TRMToolCallingDataset, create_dataloader
 from tests.support.data import write_jsonl
+from tests.support.hub import hub, with_hub  # noqa: F401
 from tests.trm.oracle import DATA, MODEL, ROOT, TOOLS, make_records, naive_sample, offered, plain
 
 RECORDS = make_records(70)
@@ -51,6 +53,13 @@ def test_s3_with_shuffle_shard_and_resume(path, s3, tokenizer, reference):
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         assert before + all_of(second) == all_of(local.shard(rank, 2).loader(4))
     assert plain(TRMToolCallingDataset(url, tokenizer, storage_options=s3.options)[69]) == expected[69]
+
+
+@with_hub
+def test_a_hub_data_set_keeps_arguments_with_differing_keys(hub, path):  # noqa: F811
+    stream = sd.source(hub.repo(path.parent).url, split="train").tool_calls(MODEL, tools=TOOLS)
+    reference = sentencepiece.SentencePieceProcessor(model_file=str(MODEL))
+    assert all_of(stream) == [naive_sample(reference, record) for record in RECORDS]
 
 
 def test_parquet_with_its_objects_written_as_json_text(tmp_path, tokenizer, reference):
