@@ -88,6 +88,16 @@ def test_patience_counts_from_the_last_byte_that_came(tmp_path):
         assert len(proxy.log) == 9 and all(a.start < b.start for a, b in pairwise(proxy.log))
 
 
+def test_a_host_that_cannot_be_reached_gets_a_short_wait_unless_patience_is_set(monkeypatch):
+    monkeypatch.setattr("streamdata.sources.stores.retry._FIRST_CONTACT_SECONDS", 0.05)
+    with unused_url() as closed:
+        for options in ({}, {"patience": 0.6}):
+            started = time.monotonic()
+            with pytest.raises(sd.StorageError, match="gave up"):
+                sd.source(f"{closed}/a.jsonl", **options)
+        assert time.monotonic() - started >= 0.6
+
+
 def test_bad_links_are_named_without_their_secrets(tmp_path):
     with FileServer(tmp_path) as files, Proxy(files.url) as proxy, unused_url() as closed:
         proxy.script(Reply(302, {"Location": "/again?key=hidden"}))

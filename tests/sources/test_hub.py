@@ -236,6 +236,17 @@ def test_a_card_that_stays_out_of_reach_is_an_error(hub, tmp_path):
 
 
 @with_hub
+def test_offline_mode_is_named_at_once(hub, tmp_path):
+    write_shards(tmp_path, 4)
+    with (
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        pytest.raises(sd.StorageError, match="switched off by HF_HUB_OFFLINE"),
+    ):
+        sd.source(hub.repo(tmp_path).url, patience=1)
+    assert not hub.front.log
+
+
+@with_hub
 def test_the_hubs_own_rate_limit_header_is_waited_out(hub, tmp_path):
     records = write_shards(tmp_path, 4)
     source = sd.source(f"{hub.repo(tmp_path).url}/*.jsonl")

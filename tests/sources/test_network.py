@@ -141,6 +141,15 @@ def test_a_read_goes_on_from_the_byte_where_it_broke(hub, s3, store, fault, suff
 
 @on_every_store
 @with_hub
+def test_requests_one_after_another_share_a_connection(hub, s3, store, tmp_path):
+    records = write_shards(tmp_path, 3000)
+    with serve(store, tmp_path, hub, s3) as served:
+        assert list(served.source()) == records
+        assert len(served.reads.log) >= 2 and len({request.port for request in served.reads.log}) == 1
+
+
+@on_every_store
+@with_hub
 def test_retry_after_is_waited_out(hub, s3, store, tmp_path):
     records = write_shards(tmp_path, 10)
     with serve(store, tmp_path, hub, s3) as served:
@@ -250,7 +259,7 @@ def test_no_secret_reaches_a_state_a_repr_a_log_or_an_error(hub, s3, store, tmp_
             options["storage_options"] = {"headers": {"X-Key": secret}}
         stream = training(sd.source(data, patience=8, **options))
         shown = [repr(stream)]
-        # The first wait is long enough to be logged, and the second is beyond patience.
+        # A wait of over five seconds is logged.
         for faults in ([Reply(403)], [Reply(429, {"Retry-After": "5.1"})] * (store == "http") + [Reply(404)]):
             served.reads.reset()
             for fault in faults:

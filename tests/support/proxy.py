@@ -22,6 +22,7 @@ class Request:
     path: str
     headers: dict  # with names in lower case
     time: float
+    port: int  # the client's, which tells connections apart
     fault: object = None
     sent: int = 0  # bytes of the body
 
@@ -78,7 +79,7 @@ class Proxy(Server):
 
     def serve(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
-        logged = Request(request.command, request.path, headers, time.monotonic())
+        logged = Request(request.command, request.path, headers, time.monotonic(), request.client_address[1])
         with self._lock:
             self.log.append(logged)
             fault = logged.fault = self._choose(logged)

@@ -75,9 +75,9 @@ class HttpStore(Store):
         # Signed links refuse HEAD, so ask for one byte.
         with self.get(path, path, 0, 1, self._headers()) as reply:
             size = 0 if reply.status_code == 416 else _served_range(reply)[1]
-            if reply.status_code == 206:
+            if reply.headers.get("Content-Length") == "1":
                 reply.raw.drain_conn()  # so that the connection is kept
-            elif size is None:
+            elif size is None and reply.status_code == 200:
                 size = _count(reply, counts)
             if size is None or (reply.status_code == 200 and size > _LARGEST_WITHOUT_RANGES):
                 raise StorageError(
@@ -123,5 +123,5 @@ class HttpStore(Store):
             if wanted := piece[max(0, start - position) : max(0, stop - position)]:
                 yield wanted
             position += len(piece)
-            if position >= stop and reply.status_code == 200:
+            if position > stop:  # a reply of just the range is read to its end, which keeps the connection
                 return

@@ -26,6 +26,8 @@ _wrapping = PerProcess(threading.Lock)
 def broken_link(error: BaseException) -> TransientError | None:
     """By name, as the HTTP library differs between releases of `huggingface_hub`."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
+    if "OfflineModeIsEnabled" in kinds:  # a ConnectionError, but one that will not pass
+        return None
     if kinds & {"TransportError", "DecodingError", "ConnectionError", "TimeoutError", "JSONDecodeError"}:
         return TransientError(first_line(error), unreachable=bool(kinds & {"ConnectError", "ConnectTimeout"}))
     return None
