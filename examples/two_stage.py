@@ -55,7 +55,7 @@ def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, ste
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30, help="of each stage")
+    parser.add_argument("--steps", type=int, default=60, help="of each stage")
     parser.add_argument("--out", type=Path, default=Path("runs/two_stage"))
     options = parser.parse_args(argv)
 

@@ -102,7 +102,13 @@ def test_isolated_documents_do_not_see_each_other(tmp_path, model):
     assert not torch.allclose(logits_of_second("first", False), logits_of_second("OTHER", False), atol=1e-3)
 
 
-def test_isolated_documents_give_the_loss_of_separate_rows(tmp_path, model):
+def test_tokens_within_isolated_documents_have_the_losses_of_separate_rows(tmp_path, model):
+    def losses(batch):
+        logits, labels = model(**batch).logits[:, :-1], batch["labels"][:, 1:]
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none"), labels != -100
+
     documents = texts(tmp_path, "first", "second")
     (packed,), (padded,) = documents.pack(16, isolate=True).loader(), documents.pad(16).loader(2)
-    torch.testing.assert_close(model(**packed).loss, model(**padded).loss)
+    (together, labelled), (apart, real) = losses(packed), losses(padded)
+    inside = labelled & (packed["position_ids"][:, 1:] > 0)  # a document's first token is labelled too
+    torch.testing.assert_close(together[inside], apart[real])

@@ -182,7 +182,7 @@ def test_the_bundled_tokenizer_is_what_its_script_makes(tmp_path, monkeypatch):
 
 
 def test_the_two_stage_example_lowers_both_validation_losses(tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/two_stage.py"))["main"](["--steps", "15", "--out", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples/two_stage.py"))["main"](["--steps", "25", "--out", str(tmp_path)])
     losses = re.findall(r"validation loss (\S+) -> (\S+)", capsys.readouterr().out)
     assert [float(after) < float(before) for before, after in losses] == [True, True]
     assert (tmp_path / "model.safetensors").exists()
