@@ -59,10 +59,23 @@ def test_length_and_hangul_share_equal_plain_python(tmp_path):
 
 def test_each_script_matches_only_its_own_words(tmp_path):
     words = {
-        "hangul": "강물", "latin": "việt", "han": "漢字", "hiragana": "かわ", "katakana": "カワ",
-        "cyrillic": "река", "greek": "ποτάμι", "arabic": "نهر", "hebrew": "נהר", "devanagari": "नदी",
-        "bengali": "নদী", "tamil": "ஆறு", "telugu": "నది", "thai": "น้ำ",
-        "armenian": "գետ", "georgian": "მდინარე", "ethiopic": "ወንዝ",
+        "hangul": "강물",
+        "latin": "việt",
+        "han": "漢字",
+        "hiragana": "かわ",
+        "katakana": "カワ",
+        "cyrillic": "река",
+        "greek": "ποτάμι",
+        "arabic": "نهر",
+        "hebrew": "נהר",
+        "devanagari": "नदी",
+        "bengali": "নদী",
+        "tamil": "ஆறு",
+        "telugu": "నది",
+        "thai": "น้ำ",
+        "armenian": "գետ",
+        "georgian": "მდინარე",
+        "ethiopic": "ወንዝ",
     }
     wanted = {script: [word] for script, word in words.items()}
     wanted |= {"kana": ["かわ", "カワ"], "japanese": ["漢字", "かわ", "カワ"]}
