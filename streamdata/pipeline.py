@@ -82,10 +82,7 @@ class Pipeline:
         if len({stage.kind for stage in stages}) > 1:
             raise ConfigError("interleave: some inputs are tokenized and some are not. Tokenize all, or the mix.")
         mix = _mix(names, stages, checked)
-        tokenizers = set(tokenizers_in(mix))
-        if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
-            listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
-            raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
+        _check_same_meaning(mix)
         seeds = {inputs[name]._run.given_seed for name in names} - {None}
         if len(seeds) > 1:
             raise ConfigError("interleave: the inputs have different seeds. A stream has one: set it on the mix.")
@@ -270,7 +267,7 @@ class Pipeline:
 
     def _to_rows(self, name: str) -> Stage:
         stage = self._input(name, "documents")
-        if any(earlier.name == "tool_calls" for earlier in stage.walk()):
+        if any(isinstance(earlier, ToolCalls) for earlier in stage.walk()):
             raise ConfigError(f"{name} cannot follow tool_calls, whose loader() pads each batch itself. Remove it.")
         return stage
 
@@ -291,6 +288,17 @@ def _mix(names: tuple[str, ...], stages: tuple[Stage, ...], options: InterleaveO
     if faults:
         raise OptionError("interleave", faults)
     return Weighted(names, stages, options)
+
+
+def _check_same_meaning(mix: Interleave) -> None:
+    """An id must stand for the same token, or the same tool, in every input."""
+    tokenizers = set(tokenizers_in(mix))
+    if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
+        listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
+        raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
+    tools = ({tuple(s.tool_names) for s in stage.walk() if isinstance(s, ToolCalls)} for stage in mix.inputs)
+    if len(set(map(frozenset, tools))) > 1:
+        raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")
 
 
 def _unused_name(file: str, taken: set[str]) -> str:

@@ -22,6 +22,8 @@ CHUNK_ITEMS = 512
 CHUNK_BYTES = 1 << 20
 _MOST_CHUNKS_AHEAD = 2  # each may be a whole pass over a tiny source
 
+ENDED: State = {"ended": True}
+
 Counts = dict[str, float]  # keyed by "<source number>:<what>"
 
 
@@ -152,7 +154,7 @@ class Cursor:
 
     def state(self) -> State:
         if self._ended and self._buffer is None:
-            return {"ended": True, "counts": self.totals()}
+            return {**ENDED, "counts": self.totals()}
         self._forget_passed_anchors()
         position, anchor, counts = self._anchors[0]
         state = {"anchor": anchor, "skip": self._position - position, "counts": counts}

@@ -3,12 +3,18 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Protocol
 
 import numpy as np
 
 from streamdata.core.keyed import POINTS, golden_points, make_key
 from streamdata.core.log import Notices
+
+
+@cache
+def _phase_of(lane: int) -> float:
+    return int(golden_points(lane)[0]) / POINTS
 
 
 class Origin(Protocol):
@@ -50,7 +56,7 @@ class Lane:
     @property
     def phase(self) -> float:
         """Where within its own span an item falls due. Lanes differ, so a small source does not come in bursts."""
-        return int(golden_points(self.index)[0]) / POINTS
+        return _phase_of(self.index)
 
     def key(self, *purpose: object) -> int:
         """A random key for this lane and pass."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,9 +36,8 @@ def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
     return joined if len(parts) == 1 else joined.pick(np.argsort(np.argsort(inputs, kind="stable")))
 
 
-def look_ahead(cursor: Cursor, among: int) -> Items | None:
-    chunk: Items | None = cursor.look_ahead(max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
-    return chunk
+def look_ahead(cursor: Cursor, among: int) -> Any:
+    return cursor.look_ahead(max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
 
 
 def merge(scope: Scope, stages: Sequence[Stage], names: Sequence[tuple[str, ...]], state: State) -> Output:
@@ -48,10 +48,11 @@ def merge(scope: Scope, stages: Sequence[Stage], names: Sequence[tuple[str, ...]
             for stage, path, saved in zip(stages, names, state or [None] * len(stages), strict=True)
         ]
         live = cursors
-        while True:
+        yield Anchor([cursor.state() for cursor in cursors])
+        while live := [cursor for cursor in live if cursor.peek() is not None]:
             yield Anchor([cursor.state() for cursor in cursors])
-            ahead = [(cursor, chunk) for cursor in live if (chunk := look_ahead(cursor, len(live))) is not None]
-            if not ahead:
-                return
-            live = [cursor for cursor, _ in ahead]
-            yield take_in_order(live, merge_order([chunk.tags["due"] for _, chunk in ahead])[0])
+            if len(live) == 1:
+                yield live[0].advance(len(live[0].peek()))
+            else:
+                dues = [look_ahead(cursor, len(live)).tags["due"] for cursor in live]
+                yield take_in_order(live, merge_order(dues)[0])

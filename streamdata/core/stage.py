@@ -108,6 +108,6 @@ class PerItem(Transform):
     def run(self, scope: "Scope", state: State) -> Output:
         with scope.open(self.input, state, columns=self.columns_needed(scope.lane.columns)) as source:
             yield Anchor(source.state())
-            while (chunk := source.next()) is not None:
-                yield self.apply(chunk, scope)
-                yield Anchor(source.state())
+            while source.peek() is not None:
+                yield Anchor(source.state())  # after the peek, so that it lies in the file that comes next
+                yield self.apply(source.next(), scope)

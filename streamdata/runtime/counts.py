@@ -28,6 +28,7 @@ def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
             "passes": float(f"{passes:.4g}"),
             "drops": drops,
             "repairs": repairs,
-            **({"shortfall": int(own["shortfall"])} if "shortfall" in own else {}),
         }
+        if shortfalls := [int(key.partition(":")[2]) for key in own if key.startswith("shortfall:")]:
+            stats[source.label]["shortfall"] = max(shortfalls)
     return stats

@@ -8,7 +8,7 @@ import numpy as np
 from streamdata.core.chunks import join
 from streamdata.core.cursor import Counts, add_counts
 from streamdata.insertion.overwrite import Written
-from streamdata.runtime.lanes import Position, Round, rows_before
+from streamdata.runtime.lanes import Block, Position, Round, rows_before
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard
 
@@ -55,16 +55,18 @@ class Feed:
         """As of the last row taken. Until the run moves on, the lanes of other ranks are carried along."""
         if self._row == self._start.row:
             return self._start
-        return Position(self._start.epoch, self._row, {block.lane: block.start for block in self._blocks})
+        lanes = {block.lane: block.state_for(self._taken_from(block)) for block in self._blocks}
+        return Position(self._start.epoch, self._row, lanes)
+
+    def _taken_from(self, block: Block) -> int:
+        return rows_before(self._row, block.lane, self._run.lanes)
 
     def counts(self) -> Counts:
         """Deliveries as of the last row taken; the rest as far as the lanes had read for it."""
         totals: Counts = {}
         for block in self._blocks:
             add_counts(totals, block.counts)
-            handed = rows_before(self._row, block.lane, self._run.lanes)
-            delivered = block.start.delivered
-            add_counts(totals, block.deliveries.added_to(delivered, handed) if block.deliveries else delivered)
+            add_counts(totals, block.delivered_before(self._taken_from(block)))
         return totals
 
     def close(self) -> None:

@@ -5,11 +5,8 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import count
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from streamdata.core.background import Prefetch, available_cores
@@ -25,7 +22,9 @@ from streamdata.runtime.sharding import Shard
 LANE_ROUND_TOKENS = 1 << 18
 RANK_ROUND_TOKENS = 1 << 21
 LANE_ROUND_ITEMS = 256
+_FIRST_ROUND_PART = 32  # rounds start small and double, so that the first batch comes soon
 _MOST_THREADS = 4
+_UNLABELLED = {"decision_label": IGNORED_LABEL, "tool_name_label": -1}
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,6 @@ class LaneState:
     row: int = 0
     state: State = None
     delivered: Counts = field(default_factory=dict)
-
-    @cached_property
-    def json(self) -> str:
-        return msgspec.json.encode([self.row, self.state, self.delivered]).decode()
 
 
 @dataclass(frozen=True)
@@ -87,11 +82,20 @@ class Block(NamedTuple):
 
     lane: int
     start: LaneState
+    marks: list[tuple[int, State]]  # the lane's state before some of the later rows
     numbers: Indices  # of the rank's rows in it
     content: Any  # those rows, as `Dense`, `Documents` or `Records`; None if there are none
     written: list[Written]
     deliveries: Deliveries | None
     counts: Counts
+
+    def delivered_before(self, row: int) -> Counts:
+        return self.deliveries.added_to(self.start.delivered, row) if self.deliveries else self.start.delivered
+
+    def state_for(self, row: int) -> LaneState:
+        """The latest state from which the lane can reach this row of its own."""
+        marked = next((mark for mark in reversed(self.marks) if mark[0] <= row), None)
+        return self.start if marked is None else LaneState(*marked, self.delivered_before(marked[0]))
 
 
 Round = list[Block]
@@ -103,6 +107,7 @@ class LaneRunner:
         saved = position.lanes.get(lane, LaneState())
         self.row, self._delivered = saved.row, saved.delivered
         self._cursor = run.open(lane, position.epoch, saved.state, stopped)
+        self._marks: list[tuple[int, State]] = []
         self.ended = False
 
     def state(self) -> LaneState:
@@ -113,9 +118,13 @@ class LaneRunner:
 
     def read(self, rows: int) -> Any:
         """The lane's next rows, as they come from its last stage."""
-        chunk = self._cursor.read(rows)
-        self.ended = rows > (0 if chunk is None else len(chunk))
-        return chunk
+        parts, self._marks, taken = [], [], 0
+        while taken < rows and (ahead := self._cursor.peek()) is not None:
+            self._marks.append((self.row + taken, self._cursor.state()))
+            parts.append(self._cursor.advance(min(rows - taken, len(ahead))))
+            taken += len(parts[-1])
+        self.ended = taken < rows
+        return join(parts) if parts else None
 
     def passed(self, chunk: Any) -> Deliveries:
         deliveries = Deliveries.of(chunk, self.row)
@@ -143,7 +152,7 @@ class LaneRunner:
             dropped = {key.replace("delivered", "drop:tail"): n for key, n in lost.items() if "delivered" in key}
             chunk, short = chunk.slice(0, kept) if kept else None, 0
         if chunk is None:
-            return Block(self._lane, start, np.zeros(0, np.int64), None, [], None, self.totals() | dropped)
+            return Block(self._lane, start, [], np.zeros(0, np.int64), None, [], None, self.totals() | dropped)
         numbers = (self.row + np.arange(len(chunk) + short)) * lanes + self._lane
         own = np.flatnonzero((numbers - first) % world == shard.rank)
         real = own[own < len(chunk)]
@@ -156,7 +165,9 @@ class LaneRunner:
         if len(real) < len(own):
             parts.append(self._filler(chunk, int(own[-1]) - len(chunk), shard))
         content = join(parts) if parts else None
-        return Block(self._lane, start, numbers[own], content, written, deliveries, self.totals() | dropped)
+        return Block(
+            self._lane, start, self._marks, numbers[own], content, written, deliveries, self.totals() | dropped
+        )
 
     def _finish(self, chunk: Any, numbers: Indices) -> tuple[Any, list[Written]]:
         return self._run.finish(chunk, numbers) if isinstance(chunk, Rows) else (chunk, [])
@@ -177,7 +188,7 @@ class LaneRunner:
 
 def _unlabelled(one_token: Documents, padding_id: int) -> Documents:
     tokens = {name: np.full(1, IGNORED_LABEL if name == "labels" else 0, np.int32) for name in one_token.tokens}
-    values = {name: np.full_like(array, IGNORED_LABEL) for name, array in one_token.values.items()}
+    values = {name: np.full_like(array, _UNLABELLED.get(name, 0)) for name, array in one_token.values.items()}
     return Documents(
         one_token.tags, one_token.offsets, tokens | {"input_ids": np.full(1, padding_id, np.int32)}, values
     )
@@ -190,14 +201,15 @@ def rounds(
     per_lane = LANE_ROUND_ITEMS
     if run.packing:
         per_lane = min(LANE_ROUND_TOKENS, RANK_ROUND_TOKENS // len(shard.lanes(run.lanes))) // run.packing.length
-    size = -(-max(1, per_lane) * run.lanes // shard.world_size) * shard.world_size
+    first, size = position.row, max(1, per_lane // _FIRST_ROUND_PART)
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(LaneRunner(run, lane, position, stopped))) for lane in lanes]
-        for first in count(position.row, size):
-            stop = min(first + size, run.steps.rows) if run.steps else first + size
-            if first >= stop or runners[0].ended:
+        while not runners[0].ended:
+            stop = first + -(-size * run.lanes // shard.world_size) * shard.world_size
+            if run.steps and first >= (stop := min(stop, run.steps.rows)):
                 return
             yield [runner.block(first, stop, shard) for runner in runners]
+            first, size = stop, max(1, min(2 * size, per_lane))
 
 
 def threads_for(lanes: int, processes: int = 1) -> int:

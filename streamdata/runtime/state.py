@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import xxhash
 
 from streamdata.core.errors import StateError
@@ -58,7 +59,8 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
     values = (FORMAT_VERSION, position.epoch, position.row, step_of(run, position.row), json.dumps(facts))
     checksum = _checksum(*values)
     lanes = dict.fromkeys(shard.lanes(run.lanes), LaneState()) | position.lanes
-    leaves = {str(lane): f"{_checksum(checksum, lane, saved.json)} {saved.json}" for lane, saved in lanes.items()}
+    texts = {lane: msgspec.json.encode([s.row, s.state, s.delivered]).decode() for lane, s in lanes.items()}
+    leaves = {str(lane): f"{_checksum(checksum, lane, text)} {text}" for lane, text in texts.items()}
     return {**dict(zip(_HEADER, values, strict=True)), "checksum": checksum, "lanes": leaves}
 
 

@@ -37,6 +37,12 @@ class Location:
         more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
         return redact(self._paths[0]) + more
 
+    @property
+    def sized(self) -> bool:
+        """Files always are, so they need no listing to tell."""
+        files = self._dataset is None and not any(map(_is_hub_dataset, self._paths))
+        return files or self.catalog.sized
+
     @cached_property
     def identity(self) -> str:
         return self.catalog.identity()
@@ -52,7 +58,7 @@ class Location:
         stores: dict[str, Store] = {}
         for path, root in zip(self._paths, roots, strict=True):
             stores[root] = stores.get(root) or store_for(path, options, self.commits)
-            if root == path.rstrip("/") and path.startswith("hf://datasets/"):
+            if _is_hub_dataset(path):
                 return self._hub_dataset(stores[root])
             if options.config or (options.revision and scheme_of(path) != "hf"):
                 raise ConfigError(f"{self}: config and revision belong to hf://datasets/ORG/NAME. Remove them.")
@@ -84,6 +90,10 @@ def _refuse_two_revisions(roots: list[str]) -> None:
     for root in roots:
         if root.startswith("hf://") and (first := seen.setdefault(root.partition("@")[0], root)) != root:
             raise ConfigError(f"{first} and {root} are in one list. Make each revision a source, and interleave.")
+
+
+def _is_hub_dataset(path: str) -> bool:
+    return path.startswith("hf://datasets/") and _root_of(path) == path.rstrip("/")
 
 
 def _root_of(path: str) -> str:

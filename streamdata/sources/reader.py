@@ -46,12 +46,22 @@ class Reader(Stage):
     def kind(self) -> Kind:
         return "documents" if self.location.reading.options.format == "tokens" else "records"
 
+    def share_of_source(self, lanes: int) -> float:
+        return int(self.pieces.weights.sum()) / self.pieces.stripes / (int(self.location.catalog.sizes.sum()) * lanes)
+
+    def has_nothing(self) -> bool:
+        """Whether this is a stripe without units, where that is quick to tell."""
+        if self.pieces.stripe == 0 or self.location.catalog.remote:
+            return False
+        with self._naming_faults(file := int(self.pieces.files[0])):
+            return self.pieces.stripe >= len(self.location.catalog.open(file).weights)
+
     def run(self, scope: Scope, state: State) -> Output:
         catalog, lane = self.location.catalog, scope.lane
         piece, turn, index, signature, reached = state or (0, 0, 0, None, 0.0)
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
         batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width)
-        of_source = int(self.pieces.weights.sum()) / self.pieces.stripes / (int(catalog.sizes.sum()) * lane.count)
+        of_source = self.share_of_source(lane.count)
         with closing(Prefetch(batches, depth=1) if catalog.remote else batches) as loaded:
             yield Anchor(state)
             for visit, first, batch in loaded:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.cursor import Scope
+from streamdata.core.cursor import ENDED, Scope
 from streamdata.core.merge import merge
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
 from streamdata.sources.location import Location
@@ -33,7 +33,7 @@ class Source(Stage):
 
     @property
     def paced(self) -> bool:
-        return self.location.catalog.sized
+        return self.location.sized
 
     @property
     def max_skipped(self) -> int | None:
@@ -57,6 +57,11 @@ class Source(Stage):
         key = lane.key("units") if lane.open_units else None
         lists = [pieces] if key is None else scatter(pieces, lane.open_units, key)
         readers = [Reader(self.location, self.number, part, key) for part in lists if len(part)]
+        if state is None:
+            # A file may have fewer units than readers. Not starting those matters where a tiny source cycles.
+            state = [ENDED if reader.has_nothing() else None for reader in readers]
+            idle = (reader for reader, own in zip(readers, state, strict=True) if own)
+            scope.count(self.number, "passes", sum(reader.share_of_source(lane.count) for reader in idle))
         for found in merge(scope, readers, [lane.names] * len(readers), state):
             if isinstance(found, Anchor) or len(readers) == 1:
                 yield found

@@ -81,11 +81,13 @@ class Pack(MakeRows):
         with scope.open(self.input, saved) as source:
             while True:
                 yield Anchor([source.state(), used])
-                documents = _holding(source, used + self.length)
-                if documents is None:
+                if (held := source.peek()) is None:
                     return
+                documents = _holding(source, used + self.length)
                 total = int(documents.offsets[-1])
                 stop = total - (total - used) % self.length if total - used >= self.length else total
+                if documents is not held:  # anchor again soon, so that a resume need not make the earlier chunk
+                    stop = min(stop, used + self.length)
                 edges = np.append(np.arange(used, stop, self.length), stop)
                 pieces = documents.split(edges)
                 bounds = np.searchsorted(pieces.offsets, edges)
@@ -95,12 +97,11 @@ class Pack(MakeRows):
                 yield Rows(pieces.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
 
 
-def _holding(source: Cursor, tokens: int) -> Documents | None:
+def _holding(source: Cursor, tokens: int) -> Documents:
     """What lies ahead, at least this many tokens of it unless the input ends first."""
-    documents: Documents | None = source.peek()
-    while documents is not None and documents.offsets[-1] < tokens:
-        if (documents := source.extend()) is None:
-            return source.peek()  # type: ignore[no-any-return]
+    documents: Documents = source.peek()
+    while documents.offsets[-1] < tokens and (more := source.extend()) is not None:
+        documents = more
     return documents
 
 

@@ -57,8 +57,7 @@ class Take(Transform):
                 yield chunk if own.all() else chunk.pick(np.flatnonzero(own))
         if taken < self.n:
             origins = [lane.origins[stage.number] for stage in self.walk() if hasattr(stage, "number")]
-            if lane.share == 0:
-                scope.count(lane.origins.index(origins[0]), "shortfall", self.n - taken)
+            scope.count(lane.origins.index(origins[0]), f"shortfall:{self.n - taken}")  # the same on every pass
             lane.notices.warn(
                 f"{self.name}({self.n}) found only {taken} records in {', '.join(o.label for o in origins)}: "
                 f"a shortfall of {self.n - taken}. All of them are used."

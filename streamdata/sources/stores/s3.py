@@ -8,6 +8,8 @@ from typing import Any
 import aiohttp
 import botocore.exceptions as boto
 import s3fs
+from aiobotocore.session import AioSession
+from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
@@ -24,6 +26,7 @@ from streamdata.sources.stores.retry import (
     retrying,
 )
 
+_SERVICE_MODELS = create_loader()  # shared, as parsing them is most of the cost of a client
 _ACCESS_REMEDY = "Check the AWS credentials and bucket policy; for a public bucket set storage_options: {anon: true}."
 _STALE_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
@@ -68,6 +71,9 @@ class S3Store(Store):
         }
         try:
             filesystem = s3fs.S3FileSystem(**{**options, "skip_instance_cache": True})
+            if filesystem.session is None:
+                filesystem.session = AioSession(**filesystem.kwargs)
+                filesystem.session.register_component("data_loader", _SERVICE_MODELS)
             filesystem.connect()
         except _BROKEN as error:  # the credentials may come from a service
             raise TransientError(first_line(error), unreachable=True) from None

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import streamdata as sd
+from tests.support.data import rows_of, write_shards
+from tests.support.jobs import ROOT, finished, kill, read_until, torchrun
+from tests.support.training import audited_rows, run_in_bucket
+
+
+@pytest.fixture
+def documents(tmp_path):
+    write_shards(tmp_path / "web", 60)
+    return sd.source(tmp_path / "web").tokenize("bytes")
+
+
+def model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=257, **sizes))
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **changes):
+    usual = {"per_device_train_batch_size": 4, "use_cpu": True, "disable_tqdm": True, "logging_steps": 1}
+    return kind(str(folder / "out"), **usual | {"learning_rate": 1e-2} | changes)
+
+
+def trained_rows(trainer, **options):
+    seen = []
+    hook = trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True
+    )
+    trainer.train(**options)
+    hook.remove()
+    return seen
+
+
+def mean_loss(network, documents):
+    with torch.no_grad():
+        sums = [
+            network(d["input_ids"][None], labels=d["input_ids"][None]).loss * (len(d["input_ids"]) - 1)
+            for d in documents
+        ]
+    return float(sum(sums)) / sum(len(document["input_ids"]) - 1 for document in documents)
+
+
+def test_it_trains_on_exactly_the_stream_and_resumes_with_another_micro_batch(documents, tmp_path, monkeypatch):
+    stream = documents.pack(32).steps(6, global_batch_size=8)
+    settings = arguments(tmp_path, gradient_accumulation_steps=2, save_steps=4)
+    assert trained_rows(sd.Trainer(model(), settings, train_dataset=stream.shard(0, 1))) == rows_of(stream)
+    assert settings.max_steps == -1
+
+    checkpoint = tmp_path / "out" / "checkpoint-4"
+    settings = arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    with monkeypatch.context() as patched:
+        patched.delattr(sd.Loader, "seek")
+        trainer = sd.Trainer(model(), settings, train_dataset=stream)
+        assert trained_rows(trainer, resume_from_checkpoint=str(checkpoint)) == rows_of(stream)[32:]
+    (checkpoint / "streamdata_state.json").unlink()
+    trainer = sd.Trainer(model(), settings, train_dataset=stream)
+    assert trained_rows(trainer, resume_from_checkpoint=str(checkpoint)) == rows_of(stream)[32:]
+
+
+def test_a_finite_stream_resumes_in_a_later_epoch(documents, tmp_path):
+    stream = documents.take(8).shuffle().pad(256)
+    whole = trained_rows(sd.Trainer(model(), arguments(tmp_path, max_steps=7, save_steps=3), train_dataset=stream))
+    trainer = sd.Trainer(model(), arguments(tmp_path, max_steps=7), train_dataset=stream)
+    assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-3")) == whole[12:]
+    assert len(whole) == 28
+
+
+@pytest.mark.parametrize(
+    ("finish", "changes", "message"),
+    [
+        (lambda s: s.steps(2, global_batch_size=8), {}, "takes 4 rows a step .* global_batch_size is 8"),
+        (lambda s: s.steps(2, global_batch_size=4), {"max_steps": 3}, "the stream ends after 2"),
+        (lambda s: s.steps(2, global_batch_size=4).shard(0, 2), {}, "without shard"),
+        (lambda s: s, {}, "needs the length of the run"),
+    ],
+)
+def test_arithmetic_that_differs_from_the_streams_is_refused(documents, tmp_path, finish, changes, message):
+    with pytest.raises(sd.ConfigError, match=message):
+        sd.Trainer(model(), arguments(tmp_path, **changes), train_dataset=finish(documents.pack(32))).train()
+
+
+def test_the_mixin_serves_trl(documents, tmp_path, gpt2):
+    import trl
+
+    class Trainer(sd.TrainerMixin, trl.SFTTrainer):
+        pass
+
+    stream = documents.pack(32).steps(3, global_batch_size=4)
+    settings = arguments(tmp_path, trl.SFTConfig, bf16=False, gradient_checkpointing=False)
+    trainer = Trainer(model(), settings, train_dataset=stream, processing_class=gpt2)
+    assert trained_rows(trainer) == rows_of(stream)
+    loss = trainer.evaluate(documents.take(9).pad(256))["eval_loss"]
+    assert loss == pytest.approx(mean_loss(trainer.model, list(documents.take(9))), rel=1e-5)
+
+
+def test_evaluation_is_exact_on_two_ranks_and_the_plain_trainer_takes_the_right_steps(documents, tmp_path):
+    model().save_pretrained(tmp_path / "model")
+    with torchrun(2, ROOT / "tests" / "integrations" / "jobs" / "evaluation.py", tmp_path) as job:
+        finished(job)
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
+    assert first["metrics"]["eval_rows"] == 25
+    assert first["metrics"]["eval_loss"] == pytest.approx(mean_loss(model(), list(documents.take(25))), rel=1e-6)
+    steps = zip(first["seen"], second["seen"], strict=True)
+    assert [row for a, b in steps for row in a + b] == rows_of(documents.pack(32).steps(3, global_batch_size=4))
+
+
+def test_a_killed_trainer_resumes_on_other_world_sizes_with_the_same_losses(tmp_path, s3):
+    config, example = run_in_bucket(tmp_path, s3, steps=40), ROOT / "examples" / "train_trainer.py"
+    settings = arguments(tmp_path, per_device_train_batch_size=12)
+    unbroken = sd.Trainer(
+        model(), settings, train_dataset=sd.from_config(config), loader_options={"audit": tmp_path / "alone"}
+    )
+    unbroken.train()
+
+    def job(ranks):
+        return torchrun(ranks, example, config, f"--out={tmp_path / 'broken'}", "--save-every=4", "--vocab-size=257")
+
+    for ranks, last in [(2, "'epoch': '0.15'"), (3, "'epoch': '0.45'")]:
+        with job(ranks) as process:
+            read_until(process, last)
+            kill(process)
+    assert not (tmp_path / "broken" / "checkpoint-40").exists()
+    with job(1) as process:
+        finished(process)
+    history = json.loads((tmp_path / "broken" / "checkpoint-40" / "trainer_state.json").read_text())["log_history"]
+    expected = [entry["loss"] for entry in unbroken.state.log_history if "loss" in entry]
+    assert [entry["loss"] for entry in history] == pytest.approx(expected, abs=2e-3)
+    assert audited_rows(tmp_path / "broken" / "audit") == audited_rows(tmp_path / "alone")

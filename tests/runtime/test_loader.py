@@ -1,0 +1,215 @@
+import os
+import signal
+import sys
+from collections import Counter
+from itertools import islice
+
+import psutil
+import pytest
+import torch
+
+import streamdata as sd
+from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
+from tests.support.jobs import all_gone, read_until, started
+
+
+def ids(loader):
+    return [name for batch in loader for name in batch["id"]]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    write_shards(tmp_path / "web", 200, files=4)
+    return sd.source(tmp_path / "web").shuffle().tokenize("bytes").pack(32)
+
+
+@pytest.mark.parametrize(("files", "workers"), [(1, 0), (5, 0), (1, 1), (5, 3)])
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_each_record_comes_once_apart_from_the_tail(tmp_path, files, world, workers):
+    names = [record["id"] for record in write_shards(tmp_path, 101, files)]
+    seen = [ids(sd.source(tmp_path).shard(rank, world).loader(4, num_workers=workers)) for rank in range(world)]
+    assert seen == [(names + names[: -101 % world])[rank::world] for rank in range(world)]
+
+
+def test_tails(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": letter * 3} for letter in "abcde"])
+    stream = sd.source(tmp_path).tokenize("bytes").pack(4)
+
+    def firsts(tail, world):
+        ranks = [rows_of(stream.shard(rank, world, tail=tail), "labels") for rank in range(world)]
+        return ["".join("-" if set(row) == {-100} else chr(row[0]) for row in rows) for rows in ranks]
+
+    assert firsts("repeat", 2) == ["ace", "bda"]
+    assert firsts("pad", 2) == ["ace", "bd-"]
+    assert firsts("drop", 2) == ["ac", "bd"]
+    assert firsts("repeat", 12) == list("abcdeabcdeab")
+    assert firsts("drop", 6) == [""] * 6
+    loader = stream.shard(0, 3, tail="drop").loader()
+    assert len(list(loader)) == 1
+    assert loader.stats()["source"]["drops"] == {"tail": 2}
+
+
+def test_ranks_take_equal_steps_when_a_filter_empties_a_file(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "long enough"}] * 7)
+    write_jsonl(tmp_path / "b.jsonl", [{"text": "no"}] * 30)
+    stream = sd.source(tmp_path).filter(min_chars=5)
+    assert [len(list(stream.shard(rank, 2).loader(2))) for rank in range(2)] == [2, 2]
+
+
+def test_epochs_hold_the_same_records_in_another_order(tmp_path):
+    write_shards(tmp_path, 50)
+    stream = sd.source(tmp_path).shuffle()
+    loader = stream.loader(8, num_workers=1)
+    first = ids(loader)
+    assert ids(loader) == first
+    loader.set_epoch(1)
+    assert ids(loader) == [record["id"] for record in stream.with_epoch(1)] != first
+    assert sorted(ids(loader)) == sorted(first)
+
+
+def test_length_and_step(rows):
+    loader = rows.steps(5, global_batch_size=12, step_offset=100).shard(1, 2).loader(3, pin_memory=True)
+    assert (len(loader), loader.batches_per_step) == (10, 2)
+    assert [loader.step for _ in loader] == [100, 101, 101, 102, 102, 103, 103, 104, 104, 105]
+    with pytest.raises(TypeError):
+        len(rows.loader())
+
+
+def test_the_layout_comes_from_torchruns_environment(rows, monkeypatch):
+    stream = rows.steps(3, global_batch_size=8)
+    expected = rows_of(stream)
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert batch_rows(stream.loader(2)) == rows_of(stream.shard()) == expected[3::4]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda s: s.shard(0, 5), "do not divide the global batch size of 12"),
+        (lambda s: s.shard(0, 2).loader(4), "2 rank.s. with batches of 4 do not divide"),
+        (lambda s: s.shard(0, 2).shard(0, 2), "already sharded"),
+        (lambda s: s.shard(2, 2), "ranks count from 0"),
+        (lambda s: s.shard(0), "both rank and world_size"),
+        (lambda s: s.loader(num_worker=2), "Did you mean 'num_workers'"),
+        (lambda s: s.loader(True), "a number is needed"),
+    ],
+)
+def test_wrong_layouts_are_refused(rows, wrong, message):
+    with pytest.raises(sd.ConfigError, match=message):
+        wrong(rows.steps(3, global_batch_size=12))
+
+
+def test_a_layout_that_repeats_work_says_so_once(rows, caplog):
+    stream = rows.steps(3, global_batch_size=24)
+    stream.shard(0, 4).loader()
+    assert not caplog.records
+    for rank in [0, 1, 0]:
+        stream.shard(rank, 6).loader()
+    (warning,) = caplog.messages
+    assert "3 times over" in warning
+    assert "lanes=24" in warning
+
+
+def test_stats_account_for_every_record(tmp_path):
+    web, terms = write_shards(tmp_path / "web", 300, files=3), write_shards(tmp_path / "terms", 10)
+    inputs = {
+        "web": sd.source(tmp_path / "web").filter(min_chars=50),
+        "terms": sd.source(tmp_path / "terms").multiply(3),
+    }
+    stream = sd.interleave(inputs).shuffle(buffer=40).tokenize("bytes").pack(64)
+    first, second = stream.loader(4), stream.loader(4, num_workers=1)
+    list(islice(first, 30))
+    assert sum(counts["tokens"] for counts in first.stats().values()) == 30 * 4 * 64
+    second.load_state_dict(first.state_dict())
+    list(second)
+
+    def counts(read, kept, passes, drops):
+        tokens = sum(len(record["text"].encode()) + 1 for record in kept)
+        return {
+            "records": read,
+            "delivered": len(kept),
+            "tokens": tokens,
+            "passes": passes,
+            "drops": drops,
+            "repairs": {},
+        }
+
+    kept = [record for record in web if len(record["text"]) >= 50]
+    assert second.stats() == {
+        "web": counts(300, kept, 1, {"min_chars": 300 - len(kept)}),
+        "terms": counts(30, terms * 3, 3, {}),
+    }
+
+
+def test_loading_leaves_the_trainings_random_state_alone(rows):
+    before = torch.get_rng_state()
+    list(rows.loader(64, num_workers=1))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_collate_fn_and_drop_last(tmp_path):
+    write_shards(tmp_path, 10)
+    assert Counter(sd.source(tmp_path).loader(4, collate_fn=len, drop_last=True)) == {4: 2}
+
+
+def test_a_workers_error_arrives_with_its_message(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "fine"}\n{"text": broken}\n')
+    with pytest.raises(sd.DataError, match=r"a.jsonl, line 2: invalid JSON"):
+        list(sd.source(tmp_path).loader(num_workers=1))
+
+
+def test_a_function_that_spawned_workers_cannot_import_is_named(tmp_path):
+    write_shards(tmp_path, 3)
+    loader = sd.source(tmp_path).map(lambda record: record).loader(num_workers=1, multiprocessing_context="spawn")
+    with pytest.raises(sd.ConfigError, match="top level of a module"):
+        list(loader)
+
+
+def workers_of(process, before=()):
+    return [child for child in process.children() if child not in before]
+
+
+def test_leaving_a_loop_ends_its_workers(rows):
+    before = psutil.Process().children()
+    for _ in rows.steps(10**6, global_batch_size=8).loader(8, num_workers=2):
+        workers = workers_of(psutil.Process(), before)
+        break
+    assert len(workers) == 2
+    assert all_gone(workers)
+
+
+def test_a_killed_worker_ends_the_run(rows):
+    before = psutil.Process().children()
+    batches = iter(rows.steps(10**6, global_batch_size=8).loader(8, num_workers=2))
+    next(batches)
+    workers = workers_of(psutil.Process(), before)
+    with pytest.raises(RuntimeError, match="worker"):
+        workers[0].kill()
+        for _ in batches:
+            pass
+    batches.close()
+    assert all_gone(workers)
+
+
+STUCK = """
+import sys, time, streamdata as sd
+
+def stuck(record):
+    print("stuck", flush=True)
+    time.sleep(1000)
+
+list(sd.source(sys.argv[1]).map(stuck).steps(9, global_batch_size=8).loader(num_workers=2))
+"""
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_job_leaves_no_process_even_if_its_workers_are_stuck(tmp_path, sent):
+    write_shards(tmp_path, 20)
+    with started([sys.executable, "-c", STUCK, tmp_path]) as job:
+        read_until(job, "stuck")
+        workers = workers_of(psutil.Process(job.pid))
+        os.kill(job.pid, sent)
+        assert job.wait(60) == -sent
+        assert workers
+        assert all_gone(workers)
