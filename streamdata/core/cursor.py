@@ -18,7 +18,7 @@ from streamdata.core.lane import Lane
 from streamdata.core.stage import Anchor, Stage, State
 
 # About how large a chunk is. None of these reaches the order.
-CHUNK_ITEMS = 512
+CHUNK_ITEMS = 256
 CHUNK_BYTES = 1 << 20
 _MOST_CHUNKS_AHEAD = 2  # each may be a whole pass over a tiny source
 

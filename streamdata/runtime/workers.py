@@ -1,13 +1,15 @@
 """Lanes in torch DataLoader workers. A round crosses to the training process as one block of shared memory."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import threading
 import traceback
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from itertools import accumulate, islice
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,6 @@ from streamdata.runtime.lanes import Position, Round, threaded_rounds, threads_f
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard
 
-_ALIGNMENT = 64
 _LEAST_SHARED_BYTES = 1 << 12
 
 
@@ -27,11 +28,21 @@ class _Parcel(NamedTuple):
     """Pickled by us: what the queue's own thread fails to pickle is dropped, and the reader waits for ever."""
 
     pickled: bytes
-    memory: torch.Tensor | None
+    memory: torch.Tensor
     spans: list[tuple[int, int]]
 
-    @classmethod
-    def of(cls, value: object) -> "_Parcel":
+    def open(self) -> Any:
+        shared = self.memory.numpy()
+        return pickle.loads(self.pickled, buffers=[shared[start:stop].copy() for start, stop in self.spans])
+
+
+class _Slot:
+    """Shared memory for one parcel after another: fresh pages would cost more than the copying."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
+
+    def pack(self, value: object) -> _Parcel:
         large: list[memoryview] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -41,23 +52,18 @@ class _Parcel(NamedTuple):
             return False
 
         pickled = pickle.dumps(value, protocol=5, buffer_callback=stays_inside)
-        starts = [0, *accumulate(-(-len(view) // _ALIGNMENT) * _ALIGNMENT for view in large)]
-        spans = [(start, start + len(view)) for start, view in zip(starts, large, strict=False)]
-        if not large:
-            return cls(pickled, None, spans)
-        memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(starts[-1]))
-        for (start, stop), view in zip(spans, large, strict=True):
-            memory.numpy()[start:stop] = np.frombuffer(view, dtype=np.uint8)
-        return cls(pickled, memory, spans)
-
-    def open(self) -> Any:
-        buffers = [] if self.memory is None else [self.memory.numpy()[start:stop] for start, stop in self.spans]
-        return pickle.loads(self.pickled, buffers=buffers)
+        edges = [0, *accumulate(map(len, large))]
+        if edges[-1] > len(self._memory):
+            storage = torch.UntypedStorage._new_shared(edges[-1] * 9 // 8)
+            self._memory = torch.empty(0, dtype=torch.uint8).set_(storage)
+        for (start, stop), view in zip(pairwise(edges), large, strict=True):
+            self._memory.numpy()[start:stop] = np.frombuffer(view, dtype=np.uint8)
+        return _Parcel(pickled, self._memory, list(pairwise(edges)))
 
 
 class _Lanes(IterableDataset[_Parcel]):
-    def __init__(self, run: Run, shard: Shard, position: Position) -> None:
-        self._run, self._shard, self._position = run, shard, position
+    def __init__(self, run: Run, shard: Shard, position: Position, slots: int) -> None:
+        self._run, self._shard, self._position, self._slots = run, shard, position, slots
 
     def __iter__(self) -> Iterator[_Parcel]:
         worker = get_worker_info()
@@ -65,14 +71,15 @@ class _Lanes(IterableDataset[_Parcel]):
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         lanes = self._shard.lanes(self._run.lanes)[worker.id :: worker.num_workers]
         threads = threads_for(len(lanes), worker.num_workers)
+        gc.freeze()  # or the collector would touch, and so copy, every object of the parent
+        slots = cycle([_Slot() for _ in range(self._slots)])
         try:
-            yield from map(
-                _Parcel.of, threaded_rounds(self._run, self._shard, self._position, lanes, threads=threads, depth=1)
-            )
+            for blocks in threaded_rounds(self._run, self._shard, self._position, lanes, threads=threads, depth=1):
+                yield next(slots).pack(blocks)
         except StreamDataError as error:
             if error.__cause__ is not None:  # a user's function failed; its traceback cannot be pickled
                 error.add_note("".join(traceback.format_exception(error.__cause__)))
-            yield _Parcel.of(error)
+            yield _Slot().pack(error)
 
 
 def _exit_with_parent() -> None:
@@ -91,8 +98,10 @@ def _as_it_is(parcel: _Parcel) -> _Parcel:
 def worker_rounds(
     run: Run, shard: Shard, position: Position, *, workers: int, depth: int, context: Any
 ) -> Generator[Round, None, None]:
+    slots = depth + 2  # a worker has at most `depth` parcels on the way, and the reader is opening one
+    mapped: deque[torch.Tensor] = deque(maxlen=slots * workers)  # torch reuses a mapping while it is held
     loader = DataLoader(
-        _Lanes(run, shard, position),
+        _Lanes(run, shard, position, slots),
         batch_size=None,
         num_workers=workers,
         prefetch_factor=depth,
@@ -112,6 +121,7 @@ def worker_rounds(
         while True:
             blocks: Round = []
             for parcel in islice(parcels, workers):
+                mapped.append(parcel.memory)
                 if isinstance(content := parcel.open(), Exception):
                     raise content
                 blocks += content

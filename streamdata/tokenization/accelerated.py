@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import unicodedata
+import weakref
 from collections.abc import Callable
 from functools import cache
 from importlib import resources
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
     from streamdata.tokenization.reference import Backend
 
 # The engines' word caches never shrink and tell nothing of their size, so an instance is replaced when the process
-# has grown by this much under it.
-CACHE_BYTES = 160 << 20
+# has grown by this much under it. The growth under its first calls is mostly the shuffle windows, and does not count.
+CACHE_BYTES = 128 << 20
+SETTLING_CHARACTERS = 8 << 20
 
 _FIRST_UNASSIGNED = 0x378
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
@@ -70,20 +72,23 @@ ENGINES = (
 class _Instance:
     def __init__(self, built: Any) -> None:
         self.built = built
-        self._process, self._least_memory = psutil.Process(), 1 << 62
+        self._process, self._characters, self._settled = psutil.Process(), 0, 0
 
-    def overgrown(self) -> bool:
+    def growth(self, texts: list[str]) -> int:
+        """How much the process has grown under this instance, now that it has encoded these too."""
         if self._process.pid != os.getpid():
-            self._process, self._least_memory = psutil.Process(), 1 << 62
+            self._process, self._characters = psutil.Process(), 0
         memory = self._process.memory_info().rss
-        self._least_memory = min(self._least_memory, memory)
-        return memory - self._least_memory > CACHE_BYTES
+        self._settled = memory if self._characters < SETTLING_CHARACTERS else min(self._settled, memory)
+        self._characters += sum(map(len, texts))
+        return memory - self._settled
 
 
 class Accelerated:
     def __init__(self, backend: "Backend", engine: Engine) -> None:
         self._backend, self._engine = backend, engine
         self._module = importlib.import_module(engine.module)
+        self._instances: weakref.WeakSet[_Instance] = weakref.WeakSet()
         self._idle = [self._build()]  # an instance serves one thread at a time
         self._normalizers = set(_kinds(backend.parts.normalizer)) - {"Sequence", "Replace", "Prepend"}
         self._doubtful = {flag: np.zeros(backend.vocab_size, dtype=bool) for flag in (True, False)}
@@ -95,7 +100,9 @@ class Accelerated:
             self._doubtful[False][token["id"]] = fussy or token["special"]
 
     def _build(self) -> _Instance:
-        return _Instance(self._engine.build(self._module, self._backend.definition))
+        instance = _Instance(self._engine.build(self._module, self._backend.definition))
+        self._instances.add(instance)
+        return instance
 
     def encode(self, texts: list[str], parse_special: bool) -> Encoded:
         try:
@@ -126,7 +133,7 @@ class Accelerated:
             parts = [self._one(instance, text) for text in texts]
             doubted += [i for i, ids in enumerate(parts) if ids is None]
             encoded = Encoded.of([()] * len(texts)).replacing({i: p for i, p in enumerate(parts) if p is not None})
-        if not instance.overgrown():
+        if instance.growth(texts) <= CACHE_BYTES * len(self._instances):
             self._idle.append(instance)
         return encoded, sorted({*doubted, *encoded.holding(self._doubtful[parse_special])})
 

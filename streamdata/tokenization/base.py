@@ -35,7 +35,8 @@ class Encoded(NamedTuple):
 
     def holding(self, table: np.ndarray) -> list[int]:
         """The documents with an id that `table` marks."""
-        if not len(self.ids) or not table[self.ids.min() : self.ids.max() + 1].any():
+        # Marked ids mostly lie at one end of the vocabulary, so one quick pass nearly always settles it.
+        if not len(self.ids) or not table[: self.ids.max() + 1].any() or not table[self.ids.min() :].any():
             return []
         found = np.searchsorted(self.offsets, np.flatnonzero(table.take(self.ids)), side="right") - 1
         return list(dict.fromkeys(found.tolist()))

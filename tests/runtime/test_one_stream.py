@@ -19,7 +19,7 @@ STEPS, GLOBAL_BATCH = 6, 12
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     for seed, (name, count, files) in enumerate([("big", 120, 5), ("mid", 23, 1), ("few", 3, 1)]):
-        write_shards(folder / name, count, files, seed, tag=name, longest=8)
+        write_shards(folder / name, count, files, seed, tag=name, longest=60 if name == "few" else 12)
     write_jsonl(folder / "probes.jsonl", [{"text": text} for text in sentences(3, longest=1, tag="p")])
     return folder
 
