@@ -113,6 +113,7 @@ class Pipeline:
         """Write `text` from a Jinja template, or `messages=` from a list of `role` and `content` templates.
 
         `one_of=` lists such alternatives, each with a `weight`; one is drawn for each record, anew on each pass.
+        `column=` writes to another column.
         """
         options = FormatOptions.checked("format", {"template": template, **forms})
         return self._with(root=Format(self._input("format", "records"), options))
@@ -182,6 +183,8 @@ class Pipeline:
         if checked.strategy == "concat":
             return self._with(root=Pack(stage, checked))
         chats = any(isinstance(earlier, Chat) for earlier in stage.walk())
+        if chats and not checked.overflow and any(isinstance(earlier, Tokenize) for earlier in stage.walk()):
+            raise ConfigError("pack: this mix has text and chats. Say what becomes of long ones with overflow=.")
         overflow = checked.overflow or ("drop" if chats else "split")
         return self._with(root=BestFit(Fit(stage, checked.length, overflow), checked))
 

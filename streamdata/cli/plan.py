@@ -6,7 +6,6 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, load_config
 from streamdata.cli.output import histogram, show, show_json, table
-from streamdata.core.errors import ConfigError
 
 _COLUMNS = ("name", "mode", "items", "insertions", "tokens", "first", "last")
 _MISHAPS = {
@@ -35,8 +34,6 @@ def plan(
     from streamdata.inspection import planning
 
     run = load_config(config, overrides, listed=False)
-    if out and any(out.absolute() == Path(str(one.location)) for one in run.experiments):
-        raise ConfigError(f"--out {out} is one of the experiments' own files. Choose another name.")
     summary = planning.summarize(run.plan)
     if out is not None:
         Ledger(run.plan).save(out)

@@ -4,6 +4,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Overrides, load_config
 from streamdata.cli.output import progress_bar, show, show_json
+from streamdata.core.errors import ConfigError
 
 
 def train_tokenizer(
@@ -30,6 +31,8 @@ def train_tokenizer(
     given: Any = data
     if len(data) == 1 and data[0].lower().endswith((".yaml", ".yml")):
         given = Pipeline(cut_before(load_config(data[0], overrides), "tokenize"))
+    elif overrides:
+        raise ConfigError("--set changes a config, and these are data files. Write a config, or remove --set.")
     with progress_bar("Training"):
         model = training.train_tokenizer(
             given,

@@ -29,7 +29,7 @@ def load(path: Path, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
 def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
     if isinstance(overrides, Mapping):
         overrides = [
-            f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in overrides.items()
+            f"{key}={json.dumps(value, default=_plain, ensure_ascii=False)}" for key, value in overrides.items()
         ]
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
@@ -41,6 +41,16 @@ def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> 
             value = Node(text, None)
         root = _set(root, key.split("."), value, ())
     return root
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # from NumPy or torch
+        return value.tolist()
+    raise ConfigError(
+        f"overrides: a {type(value).__name__} has no form in YAML. Give text, numbers, lists or mappings."
+    )
 
 
 def _with_includes(path: Path, above: tuple[Path, ...], seen: list[Path]) -> Node:

@@ -141,7 +141,7 @@ class _Converter:
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
             raise here.error((), f"with its aliases written out, the config passes the limit of {limits}. Simplify it.")
-        if not re.fullmatch(r"tag:yaml\.org,2002:[a-z]+", node.tag):
+        if not re.fullmatch(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)", node.tag):
             raise here.error((), f"the tag {node.tag} is not allowed. Write plain YAML.")
         if isinstance(node, yaml.ScalarNode):
             tagged_text = node.end_mark.index - node.start_mark.index > len(node.value) and node.tag.endswith(":str")

@@ -152,6 +152,11 @@ class Documents(Tagged):
         return Documents(pick_tags(self.tags, owners), offsets, self.tokens, values)
 
     @property
+    def classes(self) -> dict[str, NDArray[Any]]:
+        """The labels of whole documents, which make them examples to classify."""
+        return {name: array for name, array in self.values.items() if name.endswith("_label")}
+
+    @property
     def continues(self) -> NDArray[np.bool_]:
         return self.values["continues"] if "continues" in self.values else np.zeros(len(self), dtype=bool)
 

@@ -47,6 +47,10 @@ class Dense:
     def labels(self) -> Ids:
         return self.fields.get("labels", self.fields["input_ids"])
 
+    @property
+    def with_labels(self) -> dict[str, np.ndarray]:
+        return {"input_ids": self.fields["input_ids"], "labels": self.labels, **self.fields}
+
     def slice(self, start: int, stop: int) -> "Dense":
         return Dense({name: array[start:stop] for name, array in self.fields.items()}, self.lengths[start:stop])
 

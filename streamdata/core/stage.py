@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from streamdata.core.chunks import Chunk
+from streamdata.core.errors import DataError
 
 if TYPE_CHECKING:
     from streamdata.core.cursor import Scope
@@ -110,4 +111,13 @@ class PerItem(Transform):
             yield Anchor(source.state())
             while source.peek() is not None:
                 yield Anchor(source.state())  # after the peek, so that it lies in the file that comes next
-                yield self.apply(source.next(), scope)
+                chunk, counts = source.next(), dict(scope.counts)
+                try:
+                    result = self.apply(chunk, scope)
+                except DataError:
+                    # Item by item, so that a run fails only if it gets as far as the bad one.
+                    scope.counts = counts
+                else:
+                    yield result
+                    continue
+                yield from (self.apply(chunk.slice(i, i + 1), scope) for i in range(len(chunk)))

@@ -57,6 +57,8 @@ class Ledger:
 
         target = Path(path)
         kind, partial = _kind_of(target), target.with_name(f".{target.name}.partial")
+        if target.is_file() and target.stat().st_size and not _looks_like_a_ledger(target, kind):
+            raise ConfigError(f"{target} exists and is not a ledger, so it is left as it is. Choose another name.")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
@@ -120,6 +122,17 @@ def read_ledger(path: Path) -> "pa.Table":
         return table.select(schema.names).cast(schema)
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
         raise DataError(f"{path} is not a ledger ({first_line(error)}). Give a file that `plan --out` wrote.") from None
+
+
+def _looks_like_a_ledger(path: Path, kind: str) -> bool:
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file:
+            names = str(pyarrow.parquet.read_schema(file).names).encode() if kind == ".parquet" else file.readline(4096)
+    except (OSError, ValueError):
+        return False
+    return all(name.encode() in names for name in _schema().names)
 
 
 def _kind_of(path: Path) -> str:

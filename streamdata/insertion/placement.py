@@ -16,6 +16,21 @@ class RangeFullError(Exception):
     pass
 
 
+def in_order(positions: Indices) -> tuple[Indices, Indices]:
+    """The positions sorted, and the stable order that sorts them."""
+    bits = len(positions).bit_length()
+    if int(positions.max(initial=0)).bit_length() + bits > 63:
+        order = np.argsort(positions, kind="stable")
+        return positions[order], order
+    # With each one's index in its low bits, a plain sort does it, several times faster.
+    packed = positions << bits
+    packed |= np.arange(len(positions))
+    packed.sort()
+    order = packed & ((1 << bits) - 1)
+    packed >>= bits
+    return packed, order
+
+
 class Occupied:
     """Disjoint spans, in order."""
 
@@ -73,8 +88,8 @@ def place(keys: NDArray[np.uint64], lengths: np.ndarray, area: Area, occupied: O
         else:
             drawn = _within_gaps(lots, own, area, occupied)
         del lots
-        order = np.argsort(drawn, kind="stable")
-        drawn, own, pending = drawn[order], own[order], pending[order]
+        drawn, order = in_order(drawn)
+        own, pending = own[order], pending[order]
         del order
         settled = occupied.is_free(drawn, drawn + own)
         reach = np.maximum.accumulate((drawn + own) * settled)

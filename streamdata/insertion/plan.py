@@ -14,7 +14,7 @@ from streamdata.core.keyed import draw, make_key, permutation
 from streamdata.core.log import warn
 from streamdata.insertion.contents import Contents, Declared, content_hash, read_contents
 from streamdata.insertion.experiments import Explicit, Random, RandomRange
-from streamdata.insertion.placement import Area, Occupied, RangeFullError, place
+from streamdata.insertion.placement import Area, Occupied, RangeFullError, in_order, place
 from streamdata.tokenization.base import Encoded, Tokenizer
 
 _MOST_INSERTIONS = 1 << 31
@@ -87,6 +87,9 @@ class Plan:
         marks[explicit[:-1]] |= stops[:-1] > starts[1:]
         return marks
 
+    def count_reaching_past(self, position: int) -> int:
+        return int(np.count_nonzero(self.positions + self.lengths[self.items] > position))
+
     def content(self, insertion: int) -> Ids:
         return self.tokens.document(int(self.items[insertion]))
 
@@ -142,7 +145,7 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geom
     del occupied
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
     parts.clear()
-    order = np.argsort(columns[0], kind="stable")
+    positions, order = in_order(columns.pop(0))
     ids = np.concatenate([nothing.astype(np.int32), *(content.tokens.ids for content in contents)])
     plan = Plan(
         geometry,
@@ -151,6 +154,7 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geom
         first_items,
         Encoded(ids, offsets_of(np.concatenate([nothing, *(content.lengths for content in contents)]))),
         np.concatenate([nothing, *(content.lines for content in contents)]),
+        positions,
         *(column[order] for column in columns),
     )
     if plan.overlapping.any():

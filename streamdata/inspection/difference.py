@@ -13,9 +13,15 @@ _MOST_LISTED = 20
 
 
 def difference(control: Run, treatment: Run, until: int | None, progress: Progress) -> dict[str, Any]:
-    length = require_rows(control, "diff")
-    if (length, control.first_row) != (require_rows(treatment, "diff"), treatment.first_row):
-        raise ConfigError("diff: the runs differ in row length or first position, so no tokens line up. Match those.")
+    require_rows(control, "diff")
+    require_rows(treatment, "diff")
+    if (
+        len({(run.packing.length, run.packing.isolate, run.first_row) for run in (control, treatment) if run.packing})
+        > 1
+    ):
+        raise ConfigError(
+            "diff: the runs differ in row length, isolate or first position, so in every row. Match them."
+        )
     totals = dict.fromkeys(("rows", "unmatched_rows", "differing_rows", "differing_tokens", "tokens_elsewhere"), 0)
     listed: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
     pairs = zip_longest(

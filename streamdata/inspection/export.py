@@ -33,6 +33,7 @@ def export(
     shard_bytes: int,
     progress: Progress,
 ) -> dict[str, Any]:
+    unseen = set(columns or ()) - {"*"}
     if before is not None:
         columns = columns or (_columns_tokenized(run) if before != "pack" else None)
         run = cut_before(run, before)
@@ -45,13 +46,17 @@ def export(
     with destination.staging(run, file_format) as new_file:
         for stretch in replay_all(run, progress):
             writer = writer or WRITERS[file_format](new_file(), run)
-            writer.write(stretch.content if file_format == "tokens" else list(_records(stretch.content, run, columns)))
+            records = [] if file_format == "tokens" else list(_records(stretch.content, run, columns))
+            unseen.difference_update(*records if unseen else ())
+            writer.write(records or stretch.content)
             count += len(stretch.content)
             if writer.nbytes >= shard_bytes and not (destination.single_file and file_format != "tokens"):
                 writer.close()
                 writer = None
         if writer is None and not count:
             raise ConfigError("export: the stream is empty, so nothing was written. Check its filters.")
+        if unseen:
+            raise ConfigError(f"export: no record has the column(s) {', '.join(sorted(unseen))}. Correct --columns.")
         if writer is not None:
             writer.close()
     return {"format": file_format, "rows" if run.packing else "records": count, "files": destination.written}
@@ -94,7 +99,7 @@ def _records(content: Records | Documents | Dense, run: Run, columns: list[str] 
     if isinstance(content, Records):
         records = content.records
     elif isinstance(content, Dense):
-        fields = {"input_ids": content.fields["input_ids"], "labels": content.labels, **content.fields}
+        fields = content.with_labels
         lengths = content.lengths if isinstance(run.root, Pad) else np.full(len(content), run.geometry.row_length)
         records = ({name: rows[i, :n].tolist() for name, rows in fields.items()} for i, n in enumerate(lengths))
     elif "record" in content.values:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamdata.core.stage import Stage
 from streamdata.runtime.run import Run
-from streamdata.runtime.sharding import check_batch, repeated_work
+from streamdata.runtime.sharding import Shard, check_batch, repeated_work
 from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.source import Source
 from streamdata.transforms.fit import Fit
@@ -36,7 +36,7 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
         check_batch(run, world_size)
         report["layout"] = {
             "world_size": world_size,
-            "lanes_per_rank": run.lanes // math.gcd(run.lanes, world_size),
+            "lanes_per_rank": len(Shard(world_size=world_size).lanes(run.lanes)),
             "times_read": repeated_work(run.lanes, world_size),
             "lanes_without_repeats": math.lcm(run.lanes, world_size) if run.steps else None,
         }

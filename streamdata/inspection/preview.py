@@ -79,7 +79,7 @@ def _describe(run: Run, chunk: Records | Documents | Rows, row: int) -> dict[str
     documents = chunk.pieces if isinstance(chunk, Rows) else chunk
     owners = np.repeat(np.arange(1, len(documents) + 1, dtype=np.int32), documents.lengths)
     if isinstance(chunk, Documents):
-        labels = {name: array[0].item() for name, array in chunk.values.items() if name.endswith("_label")}
+        labels = {name: array[0].item() for name, array in chunk.classes.items()}
         segments = _segments(run, chunk.tokens | {"owners": owners}, documents, [])
         return {"input_ids": chunk.tokens["input_ids"].tolist(), **labels, "segments": list(segments)}
     # As a further field, the owners move along with their tokens when an insertion pushes those aside.

@@ -53,6 +53,8 @@ def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None,
         due = (run.plan.positions >= start) & (run.plan.positions + lengths <= start + done * run.geometry.row_length)
         for insertion in np.flatnonzero(due & (present != lengths)).tolist():
             findings.add(f"the insertion at position {run.plan.positions[insertion]} is not in the stream as planned")
+        if run.steps is None and (lost := run.plan.count_reaching_past(done * run.geometry.row_length)):
+            findings.add(f"{lost} insertion(s) reach past the end of the stream", lost)
         np.add.at(expected, run.plan.items[due], 1)
         np.add.at(received, run.plan.items[due & (delivered == lengths)], 1)
         report["rows"] += done

@@ -18,15 +18,10 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def _row_fields(rows: Dense, run: Run) -> dict[str, np.ndarray]:
-    fields: dict[str, np.ndarray] = {"input_ids": rows.fields["input_ids"], "labels": rows.labels, **rows.fields}
+    fields = rows.with_labels
     if isinstance(run.root, Pad):
         fields["attention_mask"] = np.arange(run.root.length) < rows.lengths[:, None]
     return fields
-
-
-def _example_values(documents: Documents) -> dict[str, np.ndarray]:
-    """Labels of a whole document, which make it an example to classify."""
-    return {name: array for name, array in documents.values.items() if name.endswith("_label")}
 
 
 def as_item(content: Any, run: Run) -> Batch:
@@ -36,7 +31,7 @@ def as_item(content: Any, run: Run) -> Batch:
     if isinstance(content, Dense):
         return {name: _tensor(array[0]) for name, array in _row_fields(content, run).items()}
     item = {name: _tensor(array) for name, array in content.tokens.items()}
-    if labels := _example_values(content):
+    if labels := content.classes:
         item["attention_mask"] = torch.ones_like(item["input_ids"])
         item |= {name: _tensor(array)[0] for name, array in labels.items()}
     return item
@@ -59,7 +54,7 @@ def _padded(documents: Documents, padding_id: int) -> Batch:
         array = np.full(filled.shape, {"input_ids": padding_id, "labels": IGNORED_LABEL}.get(name, 0), np.int64)
         array[filled] = flat
         batch[name] = torch.from_numpy(array)
-    return batch | {f"{name}s": _tensor(array) for name, array in _example_values(documents).items()}
+    return batch | {f"{name}s": _tensor(array) for name, array in documents.classes.items()}
 
 
 def without_padding(rows: Dense) -> Batch:

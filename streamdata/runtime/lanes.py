@@ -151,6 +151,8 @@ class LaneRunner:
             lost = Deliveries.of(chunk.slice(kept, len(chunk)), 0).added_to({})
             dropped = {key.replace("delivered", "drop:tail"): n for key, n in lost.items() if "delivered" in key}
             chunk, short = chunk.slice(0, kept) if kept else None, 0
+        if self.ended and self._run.experiments:
+            self._run.warn_of_insertions_from(self.row + (0 if chunk is None else len(chunk)))
         if chunk is None:
             return Block(self._lane, start, [], np.zeros(0, np.int64), None, [], None, self.totals() | dropped)
         numbers = (self.row + np.arange(len(chunk) + short)) * lanes + self._lane
@@ -159,7 +161,9 @@ class LaneRunner:
         parts = []
         written: list[Written] = []
         if len(real):
-            content, written = self._finish(chunk if len(real) == len(chunk) else chunk.pick(real), numbers[real])
+            content = chunk if len(real) == len(chunk) else chunk.pick(real)
+            if isinstance(content, Rows):
+                content, written = self._run.finish(content, numbers[real])
             parts.append(content)
         deliveries = self.passed(chunk)
         if len(real) < len(own):
@@ -169,15 +173,14 @@ class LaneRunner:
             self._lane, start, self._marks, numbers[own], content, written, deliveries, self.totals() | dropped
         )
 
-    def _finish(self, chunk: Any, numbers: Indices) -> tuple[Any, list[Written]]:
-        return self._run.finish(chunk, numbers) if isinstance(chunk, Rows) else (chunk, [])
-
     def _filler(self, last: Any, index: int, shard: Shard) -> Any:
         """The `index`-th row past the end of a finite stream."""
         if shard.tail == "repeat":
             index %= self.row
             with closing(self._run.open(0, self._epoch)) as again:
-                return self._finish(again.read(index + 1).slice(index, index + 1), np.array([index]))[0]
+                repeated = again.read(index + 1).slice(index, index + 1)
+            # Without its insertions, which must be trained on exactly as often as the ledger says.
+            return self._run.padded(repeated) if isinstance(repeated, Rows) else repeated
         if (packing := self._run.packing) is not None:
             return Dense.blank(np.zeros(1, np.int64), packing.length, self._run.padding_id, isolate=packing.isolate)
         return _unlabelled(last.excerpts(np.array([0]), np.array([0]), np.array([1])), self._run.padding_id)

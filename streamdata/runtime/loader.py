@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from multiprocessing.context import BaseContext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.options import Options
@@ -34,7 +35,7 @@ class LoaderOptions(Options):
     padding_free: bool = False
     collate_fn: Callable[[list[Any]], Any] | None = None
     audit: str | os.PathLike[str] | None = None
-    multiprocessing_context: Any = None
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | InstanceOf[BaseContext] | None = None
 
 
 class _Epoch(Options):

@@ -135,13 +135,21 @@ class Run:
         )
         return Cursor(self.executable, surroundings, state)
 
+    def padded(self, rows: Rows) -> Dense:
+        assert self.packing is not None
+        return Dense.of(rows, self.packing.length, self.padding_id, isolate=self.packing.isolate)
+
+    def warn_of_insertions_from(self, rows: int) -> None:
+        """A stream without steps learns its length only at its end."""
+        if lost := self.plan.count_reaching_past(end := rows * self.geometry.row_length):
+            self.notices.warn(f"The stream ends at token {end}, so {lost} insertion(s) will never be trained on whole.")
+
     def finish(self, rows: Rows, numbers: Indices) -> tuple[Dense, list[Written]]:
         """The run's rows with these numbers, padded and with their insertions."""
-        assert self.packing is not None
-        dense = Dense.of(rows, self.packing.length, self.padding_id, isolate=self.packing.isolate)
         if not self.experiments:
-            return dense, []
-        return write_insertions(self.plan, rows, dense, (self.first_row + numbers) * self.packing.length)
+            return self.padded(rows), []
+        starts = (self.first_row + numbers) * self.geometry.row_length
+        return write_insertions(self.plan, rows, self.padded(rows), starts)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:

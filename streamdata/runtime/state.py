@@ -44,9 +44,14 @@ def _weights_before(run: Run, row: int) -> list[Any]:
     mix = rewriting.outermost_mix(run.root)
     if run.steps is None or mix is None or row == 0:
         return []
+    return [[step, weights] for step, weights in mix.options.phases() if step < _first_open_step(run, row)]
+
+
+def _first_open_step(run: Run, row: int) -> int:
+    """The first step for which no lane has drawn a document yet."""
+    assert run.steps is not None
     lane_rows = -(-row // run.lanes) + BEST_FIT_WINDOW_ROWS * isinstance(run.root, BestFit)
-    horizon = run.steps.step_offset + -(-lane_rows * run.lanes // run.steps.global_batch_size)
-    return [[step, weights] for step, weights in mix.options.phases() if step < horizon]
+    return run.steps.step_offset + -(-lane_rows * run.lanes // run.steps.global_batch_size)
 
 
 def save(run: Run, shard: Shard, position: Position) -> StateDict:
@@ -134,12 +139,13 @@ def load(run: Run, shard: Shard, batch_size: int, given: Any) -> tuple[Run, Posi
             f"The insertions behind the cursor differ: {facts['insertions']} in the state, {present} now. "
             "The past cannot be rewritten. Restore the earlier experiments, and add new ones with mode random-range "
             f"and start_step {step} or later. Mode random spreads over the whole run, so before raising num_steps "
-            "turn it into random-range with the old run's bounds."
+            "turn it into random-range with the old run's bounds. A new explicit insertion can also displace a random "
+            "one into the past: then move it off that one's span."
         )
     if facts["weights"] != (weights := _weights_before(run, row)):
         raise StateError(
             f"The mix's weights behind the cursor (step {step}) differ: {facts['weights']} in the state, {weights} "
-            "now. Keep the earlier weights, and schedule the new ones from a later step."
+            f"now. Keep the earlier weights, and schedule new ones from step {_first_open_step(run, row)} on."
         )
     lanes = {int(lane): LaneState(*json.loads(leaf.split(" ", 1)[1])) for lane, leaf in state["lanes"].items()}
     if run.steps and row % (shard.world_size * batch_size):

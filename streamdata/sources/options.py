@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from streamdata.core.options import Options
+from streamdata.core.stage import Kind
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "xml", "tokens"]
 ParquetFilter = tuple[str, str, Any]
@@ -77,6 +78,10 @@ class SourceOptions(Options):
     def takes_bare_values(self) -> bool:
         """Whether a record may be a string or a list instead of an object."""
         return self.reads_items or self.format == "tokens"
+
+    @property
+    def kind(self) -> Kind:
+        return "documents" if self.format == "tokens" else "records"
 
     def deciding(self) -> dict[str, Any]:
         """The options that decide the records. Which Hub files are meant shows in the listing."""

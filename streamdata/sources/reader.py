@@ -44,7 +44,7 @@ class Reader(Stage):
 
     @property
     def kind(self) -> Kind:
-        return "documents" if self.location.reading.options.format == "tokens" else "records"
+        return self.location.reading.options.kind
 
     def share_of_source(self, lanes: int) -> float:
         return int(self.pieces.weights.sum()) / self.pieces.stripes / (int(self.location.catalog.sizes.sum()) * lanes)

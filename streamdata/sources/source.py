@@ -29,7 +29,7 @@ class Source(Stage):
 
     @property
     def kind(self) -> Kind:
-        return "documents" if self.options.format == "tokens" else "records"
+        return self.options.kind
 
     @property
     def paced(self) -> bool:

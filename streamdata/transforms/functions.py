@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
@@ -52,16 +52,16 @@ def _name_of(function: Any) -> str:
 def _behaviour(value: Any) -> Any:
     """What can be seen of a function that is the same in every process: its code and its plain constants."""
     if isinstance(value, partial):
-        return [_behaviour(part) for part in (value.func, value.args, tuple(sorted(value.keywords.items())))]
+        return [_behaviour(part) for part in (value.func, value.args, value.keywords)]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, _behaviour(value.co_consts)]
     if hasattr(value, "__code__"):
         closed_over = [cell.cell_contents for cell in value.__closure__ or ()]
-        plain = tuple(item for item in closed_over if not callable(item))
-        return [_behaviour(part) for part in (value.__code__, value.__defaults__, plain)]
-    if isinstance(value, tuple | frozenset):
-        items = [repr(_behaviour(item)) for item in value]
-        return items if isinstance(value, tuple) else sorted(items)
+        fixed = [item for item in closed_over if isinstance(item, Hashable) and not callable(item)]  # not caches
+        return [_behaviour(part) for part in (value.__code__, value.__defaults__, value.__kwdefaults__, fixed)]
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        items = [repr(_behaviour(item)) for item in (value.items() if isinstance(value, dict) else value)]
+        return items if isinstance(value, tuple | list) else sorted(items)
     return value if isinstance(value, str | bytes | int | float) else None
 
 

@@ -39,11 +39,11 @@ class Holdout(PerItem):
         return with_column(later, self.options.column) if self.options.column else None
 
     def apply(self, chunk: Records, scope: Scope) -> Records:
-        column = self.options.column
-        for tag, record in zip(chunk.tags, chunk.records, strict=True) if column else ():
-            if column and column not in record:
-                scope.reject(tag, "missing_column", missing_column(column, record, "Correct holdout's column."))
-        chunk = chunk.pick(np.flatnonzero([not column or column in record for record in chunk.records]))
+        if column := self.options.column:
+            for tag, record in zip(chunk.tags, chunk.records, strict=True):
+                if column not in record:
+                    scope.reject(tag, "missing_column", missing_column(column, record, "Correct holdout's column."))
+            chunk = chunk.pick(np.flatnonzero([column in record for record in chunk.records]))
         limit = self.options.fraction * 2**64
         kept = np.array([(self._hash(record) < limit) == self.withheld for record in chunk.records], dtype=bool)
         scope.drop(chunk.tags[~kept], "training" if self.withheld else "holdout")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,12 @@ class Multiply(Transform):
 
     def run(self, scope: Scope, state: State) -> Output:
         passes = math.ceil(self.k)
+        # With a part pass, a lane must meet every share on a whole pass too, or it could find nothing for good.
+        stride = next(n for n in count(passes) if passes == self.k or math.gcd(n, scope.lane.count) == 1)
         first, saved = state or (0, None)
         for done in range(first, passes):
             part = min(1.0, self.k - done)
-            with scope.open(self.input, saved if done == first else None, lap=scope.lane.lap * passes + done) as source:
+            with scope.open(self.input, saved if done == first else None, lap=scope.lane.lap * stride + done) as source:
                 yield Anchor([done, source.state()])
                 while (chunk := source.next()) is not None:
                     chunk = chunk if part == 1 else self._seeded_part(chunk, part, scope)

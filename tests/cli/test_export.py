@@ -84,3 +84,10 @@ def test_an_export_that_fails_leaves_the_earlier_one_and_nothing_else(project, c
         file.write("broken\n")
     assert "invalid JSON" in cli(*arguments, "--overwrite", code=2)
     assert {path: path.read_bytes() for path in Path("exports").rglob("*") if path.is_file()} == before
+
+
+def test_a_misspelt_column_is_an_error(project, cli):
+    assert "titel" in cli(
+        "export", "control.yaml", "a.jsonl", "--before", "tokenize", "--columns", "text,titel", code=2
+    )
+    assert not Path("a.jsonl").exists()

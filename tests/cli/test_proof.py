@@ -113,3 +113,24 @@ def test_diff(project, cli):
     assert "Settings that differ: seed" in shown
     Path("other.yaml").write_text("include: control.yaml\ntraining: {num_steps: 21}")
     assert "longer by 4 rows" in cli("diff", "control.yaml", "other.yaml", code=1)
+
+
+def test_plan_replaces_a_ledger_but_no_other_file(project, cli):
+    for name in ("ledger.jsonl", "ledger.csv", "ledger.parquet") * 2:
+        cli("plan", "run.yaml", "--out", name)
+    before = Path("probes.jsonl").read_text()
+    assert "is not a ledger" in cli("plan", "run.yaml", "--out", "web/../probes.jsonl", code=2)
+    assert Path("probes.jsonl").read_text() == before
+
+
+def test_verify_fails_on_an_insertion_past_the_end_of_a_finite_stream(project, cli):
+    write_jsonl("pinned.jsonl", [{"text": "late", "position": 10**9}])
+    only_pinned = "experiments.experiments=[{type: add-texts-from-file, file: pinned.jsonl, mode: explicit}]"
+    assert "past the end" in cli("verify", "run.yaml", "--set", "training=null", "--set", only_pinned, code=1)
+
+
+def test_diff_refuses_runs_whose_rows_have_another_form(project, cli):
+    Path("other.yaml").write_text(
+        "include: control.yaml\ntransforms: [tokenize: bytes, pack: {length: 64, isolate: true}]"
+    )
+    assert "isolate" in cli("diff", "control.yaml", "other.yaml", code=2)

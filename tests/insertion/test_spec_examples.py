@@ -218,3 +218,10 @@ def test_items_may_be_remote_and_in_any_format(control, tmp_path, s3):
     file = f"{s3.upload(tmp_path / 'remote')}/items.csv"
     pinned = {"type": "add-texts-from-file", "file": file, "mode": "explicit", "storage_options": s3.options}
     assert bytes(rows_of(control.inject(pinned))[0][3:5]) == b"ab"
+
+
+def test_a_finite_stream_neither_repeats_an_insertion_nor_loses_one_in_silence(tmp_path, experiment, caplog):
+    rows = sd.source(write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}] * 5)).tokenize("bytes").pack(4)
+    stream = rows.inject(experiment([{"text": "X", "position": 0}, {"text": "Y", "position": 20}], mode="explicit"))
+    assert [bytes(row[0] for row in rows_of(stream.shard(rank, 2))) for rank in range(2)] == [b"Xaa", b"aaa"]
+    assert caplog.text.count("ends at token 20, so 1 insertion(s) will never be trained on") == 1

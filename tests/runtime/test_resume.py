@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -184,3 +185,12 @@ def test_torchdatas_loader_resumes_without_replaying(web, workers, caplog):
     second.load_state_dict(first.state_dict())
     assert seen + batch_rows(second) == rows_of(stream)
     assert "fast-forward" not in caplog.text
+
+
+def test_changed_arguments_of_a_function_are_noticed(web):
+    def keep(record, *, starts):
+        return record["id"][-1] in starts
+
+    state = state_after(sd.source(web).filter(partial(keep, starts=["1"])).loader(), 3)
+    with pytest.raises(sd.StateError, match=r"filter.code"):
+        resumed(sd.source(web).filter(partial(keep, starts=["2"])).loader(), state)

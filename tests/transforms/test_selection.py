@@ -110,3 +110,12 @@ def test_a_filter_cannot_starve_a_lane_but_nothing_at_all_is_an_error(web):
     assert set(ids(web.filter(lambda r: r["id"] == "7").steps(2, global_batch_size=8))) == {7}
     with pytest.raises(sd.DataError, match="every record was dropped: min_chars"):
         list(web.filter(min_chars=10_000).steps(2, global_batch_size=8))
+
+
+def test_a_record_that_is_never_reached_cannot_fail_the_run(web):
+    assert ids(web.map(lambda record: {**record, "x": 1 / (int(record["id"]) - 30)}).take(30)) == list(range(30))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_part_pass_cannot_starve_a_lane(web, seed):
+    assert ids(web.take(1).multiply(1.5).steps(2, global_batch_size=8).with_seed(seed)) == [0] * 16
