@@ -32,4 +32,5 @@ $(BIN)/python:
 
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) --no-deps litdata==0.2.76  # it asks for torchvision, which it does not need here
 	touch $@ .venv/.base

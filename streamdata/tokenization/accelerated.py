@@ -3,10 +3,8 @@
 An engine must pass a probe at load. After that, any document that it might split differently goes to the reference.
 """
 
-import ctypes
 import importlib
 import os
-import platform
 import re
 import unicodedata
 import weakref
@@ -86,12 +84,6 @@ class _Instance:
         return memory - self._settled
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps what a replaced instance has freed, and the next one would then grow unseen by that much more."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class Accelerated:
     def __init__(self, backend: "Backend", engine: Engine) -> None:
         self._backend, self._engine = backend, engine
@@ -131,7 +123,6 @@ class Accelerated:
         try:
             instance = self._idle.pop()
         except IndexError:
-            _return_freed_memory()
             instance = self._build()
         doubted = self._odd_unicode(texts)
         if self._engine.looks_up_words:
