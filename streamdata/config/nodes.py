@@ -121,9 +121,11 @@ def parse(text: str, file: Path | None) -> Node:
     except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a secret
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         begun = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise Node("", file, line).error(
-            (), f"invalid YAML: {error.problem}{begun}. Indent with spaces, and quote values that hold ': ' or '{{'."
-        ) from None
+        remedy = "Indent with spaces, and quote values that hold ': ' or '{'."
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            remedy = "This line has a non-breaking space: replace it with a plain one."
+        raise Node("", file, line).error((), f"invalid YAML: {error.problem}{begun}. {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Node("", file, line).error((), "the line holds a control character. Remove it.") from None

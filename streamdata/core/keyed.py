@@ -6,6 +6,7 @@ versions or processes. Nothing in this file may ever change its results.
 
 import hashlib
 import json
+import unicodedata
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,8 +17,9 @@ _STRATUM = 10
 
 
 def make_key(*parts: object) -> int:
-    """A 64-bit key from JSON values."""
-    encoded = json.dumps(parts, separators=(",", ":")).encode()
+    """A 64-bit key from JSON values. Names that look the same give the same key, however their accents are stored."""
+    composed = json.loads(unicodedata.normalize("NFC", json.dumps(parts, ensure_ascii=False)))
+    encoded = json.dumps(composed, separators=(",", ":")).encode()
     return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little")
 
 

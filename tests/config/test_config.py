@@ -1,5 +1,6 @@
 import json
 import textwrap
+import unicodedata
 
 import jsonschema
 import pytest
@@ -112,6 +113,7 @@ def test_variables(write, tmp_path, monkeypatch):
         ("seed: 7", "seed: 7\nseed: 8", r"line 2: seed: duplicate key, first on line 1"),
         ("seed: 7", "seed: x", r"line 1: seed: should be a valid integer"),
         ("seed: 7", "seed: !!python/name:os.getcwd ''", r"line 1: the tag .* is not allowed"),
+        ("path: terms.json", "path:\xa0terms.json", r"line 8: .*non-breaking space"),
         ("  web:", "\tweb:", r"line 3: invalid YAML"),
         ('"{{ term }}: {{ definition }}"', "{{ term }}", r"line 10: .*Put it in quotes"),
     ],
@@ -125,6 +127,12 @@ def test_a_mistake_is_named_with_its_file_line_and_key(write, old, new, message)
 def test_a_config_as_windows_saves_it(write, tmp_path, encoding):
     (tmp_path / "windows.yaml").write_bytes(RUN.replace("\n", "\r\n").encode(encoding))
     assert rows_of(sd.from_config(tmp_path / "windows.yaml")) == rows_of(sd.from_config(write(RUN)))
+
+
+def test_names_give_the_same_rows_however_their_accents_are_stored(write):
+    composed = RUN.replace("name: probes", "name: 탐침").replace("  web:", "  wéb:")
+    decomposed = unicodedata.normalize("NFD", composed)
+    assert rows_of(sd.from_config(write(composed))) == rows_of(sd.from_config(write(decomposed)))
 
 
 def test_numbers_as_people_write_them(write):
