@@ -55,7 +55,7 @@ def gather(flat: NDArray[Any], starts: Indices, stops: Indices) -> NDArray[Any]:
 
 
 class Chunk(Protocol):
-    """A run of items. Chunks are never changed in place, so slices may share memory."""
+    """A run of items. No stage changes a chunk in place, so slices may share memory."""
 
     def __len__(self) -> int: ...
 

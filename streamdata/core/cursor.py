@@ -20,7 +20,7 @@ from streamdata.core.stage import Anchor, Stage, State
 # About how large a chunk is. None of these reaches the order.
 CHUNK_ITEMS = 256
 CHUNK_BYTES = 1 << 20
-_MOST_CHUNKS_AHEAD = 2  # each may be a whole pass over a tiny source
+_MOST_CHUNKS_AHEAD = 3  # each may be a whole pass over a tiny source
 
 ENDED: State = {"ended": True}
 

@@ -18,9 +18,11 @@ _STRATUM = 10
 
 def make_key(*parts: object) -> int:
     """A 64-bit key from JSON values. Names that look the same give the same key, however their accents are stored."""
-    composed = json.loads(unicodedata.normalize("NFC", json.dumps(parts, ensure_ascii=False)))
-    encoded = json.dumps(composed, separators=(",", ":")).encode()
-    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little")
+    text = json.dumps(parts, separators=(",", ":"))
+    if "\\u" in text:
+        composed = json.loads(unicodedata.normalize("NFC", json.dumps(parts, ensure_ascii=False)))
+        text = json.dumps(composed, separators=(",", ":"))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def draw(key: int | NDArray[np.uint64], counters: ArrayLike) -> NDArray[np.uint64]:

@@ -30,7 +30,9 @@ def write_insertions(plan: Plan, rows: Rows, dense: Dense, row_starts: Indices) 
     numbers, insertions = plan.touching(row_starts)
     if not len(numbers):
         return dense, []
-    dense = dense.pick(np.arange(len(dense)))  # a copy: the arrays may be views of a lane's documents
+    # In place, though these may be views of a lane's documents: no token is ever part of a second row.
+    fields = {name: np.require(array, requirements="W") for name, array in dense.fields.items()}
+    dense = Dense(fields, dense.lengths)
     items = plan.items[insertions]
     offsets = plan.positions[insertions] - row_starts[numbers]
     columns = (numbers, insertions, offsets, items, plan.at_boundary[items])

@@ -54,7 +54,7 @@ class Pieces:
                 if high > low:
                     shares.append(UnitShare(unit, low, high, weight * (high - low)))
             edge += weight
-        if key is not None:
+        if key is not None and len(shares) > 1:
             shares = [shares[i] for i in permutation(int(draw(key, self.files[piece])[0]), len(shares)).tolist()]
         return shares[self.stripe :: self.stripes]
 
