@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Record = dict[str, Any]
 Indices = NDArray[np.int64]
@@ -49,9 +49,19 @@ def offsets_of(lengths: ArrayLike) -> Indices:
     return offsets
 
 
+def splice(pieces: Sequence[memoryview], dtype: DTypeLike = np.int32) -> NDArray[Any]:
+    """Many short pieces end to end. `np.concatenate` would give up the GIL for each, and wait to get it back."""
+    return np.frombuffer(bytearray().join(pieces), dtype)
+
+
+def view_of(ids: ArrayLike, dtype: DTypeLike = np.int32) -> memoryview:
+    return np.ascontiguousarray(ids, dtype).data
+
+
 def gather(flat: NDArray[Any], starts: Indices, stops: Indices) -> NDArray[Any]:
     """The slices `flat[start:stop]`, end to end."""
-    return np.concatenate([flat[:0], *(flat[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True))])
+    view = view_of(flat, flat.dtype)
+    return splice([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)], flat.dtype)
 
 
 class Chunk(Protocol):
@@ -75,6 +85,11 @@ C = TypeVar("C", bound=Chunk)
 
 def join(parts: Sequence[C]) -> C:
     return parts[0] if len(parts) == 1 else type(parts[0]).join(parts)
+
+
+def pool(parts: Sequence[Any]) -> Any:
+    """Something to `pick` from as from `join(parts)`. Where the items are tokens, only those picked are copied."""
+    return parts[0].pool(parts) if hasattr(parts[0], "pool") else join(parts)
 
 
 @dataclass(frozen=True)
@@ -112,7 +127,10 @@ class Records(Tagged):
 
 @dataclass(frozen=True)
 class Documents(Tagged):
-    """Tokenized documents, end to end: document `i` is `offsets[i]:offsets[i + 1]` of each array in `tokens`."""
+    """Tokenized documents, end to end: document `i` is `offsets[i]:offsets[i + 1]` of each array in `tokens`.
+
+    Those are int32, except that ids from a uint16 shard stay as narrow until they are in rows.
+    """
 
     offsets: Indices
     tokens: dict[str, Ids]  # always `input_ids`; `labels` only where they differ from it
@@ -145,7 +163,8 @@ class Documents(Tagged):
 
     def split(self, cuts: Indices) -> "Documents":
         """The same tokens with further boundaries. The value `continues` marks pieces that begin mid-document."""
-        offsets = np.union1d(self.offsets, cuts)
+        offsets = np.sort(np.concatenate([self.offsets, cuts]))
+        offsets = offsets[np.append(True, offsets[1:] != offsets[:-1])]  # `np.union1d` takes ten times as long
         owners = np.searchsorted(self.offsets, offsets[:-1], side="right") - 1
         values = {name: array[owners] for name, array in self.values.items()}
         values["continues"] = (offsets[:-1] != self.offsets[owners]) | self.continues[owners]
@@ -162,17 +181,47 @@ class Documents(Tagged):
 
     @classmethod
     def join(cls, parts: Sequence["Documents"]) -> "Documents":
-        # Text beside conversations has no `labels` of its own: there they are its ids.
-        tokens = {
-            name: np.concatenate([p.tokens.get(name, p.tokens["input_ids"]) for p in parts])
-            for name in dict.fromkeys(name for p in parts for name in p.tokens)
-        }
-        values = {
-            name: np.concatenate([p.values.get(name, np.zeros(len(p), dtype=bool)) for p in parts])
-            for name in dict.fromkeys(name for p in parts for name in p.values)
-        }
+        tokens = {name: np.concatenate(arrays) for name, arrays in by_field([p.tokens for p in parts]).items()}
         offsets = offsets_of(np.concatenate([p.lengths for p in parts]))
-        return Documents(join_tags([p.tags for p in parts]), offsets, tokens, values)
+        return Documents(join_tags([p.tags for p in parts]), offsets, tokens, _joined_values(parts))
+
+    @classmethod
+    def pool(cls, parts: Sequence["Documents"]) -> "_DocumentPool":
+        return _DocumentPool(parts)
+
+
+class _DocumentPool:
+    def __init__(self, parts: Sequence[Documents]) -> None:
+        self._tags, self._values = join_tags([p.tags for p in parts]), _joined_values(parts)
+        fields = by_field([p.tokens for p in parts])
+        self._dtype = np.result_type(*{array.dtype for arrays in fields.values() for array in arrays})
+        self._tokens = {name: [view_of(array, self._dtype) for array in own] for name, own in fields.items()}
+        self._owners = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+        self._starts = np.concatenate([p.offsets[:-1] for p in parts])
+        self._stops = np.concatenate([p.offsets[1:] for p in parts])
+
+    def pick(self, indices: Indices) -> Documents:
+        starts, stops = self._starts[indices], self._stops[indices]
+        spans = list(zip(self._owners[indices].tolist(), starts.tolist(), stops.tolist(), strict=True))
+        return Documents(
+            pick_tags(self._tags, indices),
+            offsets_of(stops - starts),
+            {name: splice([own[i][a:b] for i, a, b in spans], self._dtype) for name, own in self._tokens.items()},
+            {name: array[indices] for name, array in self._values.items()},
+        )
+
+
+def by_field(parts: Sequence[dict[str, Ids]]) -> dict[str, list[Ids]]:
+    """Text beside conversations has no `labels` of its own: there they are its ids."""
+    names = dict.fromkeys(chain.from_iterable(parts))
+    return {name: [part.get(name, part["input_ids"]) for part in parts] for name in names}
+
+
+def _joined_values(parts: Sequence[Documents]) -> dict[str, NDArray[Any]]:
+    return {
+        name: np.concatenate([p.values.get(name, np.zeros(len(p), dtype=bool)) for p in parts])
+        for name in dict.fromkeys(name for p in parts for name in p.values)
+    }
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, Rows
+from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, Rows, by_field, splice, view_of
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Dense:
 
     @classmethod
     def of(cls, rows: Rows, length: int, padding_id: int, *, isolate: bool) -> "Dense":
-        flat, lengths, pieces = dict(rows.pieces.tokens), rows.lengths, rows.pieces
+        lengths, pieces = rows.lengths, rows.pieces
+        flat = {name: array.astype(np.int32, copy=False) for name, array in pieces.tokens.items()}
         if isolate:
             starts = np.repeat(pieces.offsets[:-1].astype(np.int32), pieces.lengths)
             flat["position_ids"] = np.arange(len(starts), dtype=np.int32) - starts
@@ -59,6 +61,20 @@ class Dense:
 
     @classmethod
     def join(cls, parts: Sequence["Dense"]) -> "Dense":
-        names = dict.fromkeys(name for part in parts for name in part.fields)
-        fields = {name: np.concatenate([p.fields.get(name, p.fields["input_ids"]) for p in parts]) for name in names}
+        fields = {name: np.concatenate(arrays) for name, arrays in by_field([p.fields for p in parts]).items()}
         return Dense(fields, np.concatenate([part.lengths for part in parts]))
+
+    @classmethod
+    def pool(cls, parts: Sequence["Dense"]) -> "_RowPool":
+        return _RowPool(parts)
+
+
+class _RowPool:
+    def __init__(self, parts: Sequence[Dense]) -> None:
+        fields = by_field([part.fields for part in parts])
+        self._rows = {name: list(map(view_of, chain(*arrays))) for name, arrays in fields.items()}
+        self._lengths = np.concatenate([part.lengths for part in parts])
+
+    def pick(self, indices: Indices) -> Dense:
+        flat = {name: splice([rows[i] for i in indices.tolist()]) for name, rows in self._rows.items()}
+        return Dense({name: array.reshape(len(indices), -1) for name, array in flat.items()}, self._lengths[indices])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdata.core.chunks import Indices, Items, join
+from streamdata.core.chunks import Indices, Items, pool
 from streamdata.core.cursor import CHUNK_BYTES, Cursor, Scope
 from streamdata.core.stage import Anchor, Output, Stage, State
 
@@ -32,8 +32,8 @@ def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
     """Advance the cursors, one item for each entry of `inputs`."""
     counts = np.bincount(inputs, minlength=len(cursors)).tolist()
     parts = [cursor.advance(count) for cursor, count in zip(cursors, counts, strict=True) if count]
-    joined: Items = join(parts)
-    return joined if len(parts) == 1 else joined.pick(np.argsort(np.argsort(inputs, kind="stable")))
+    taken: Items = parts[0] if len(parts) == 1 else pool(parts).pick(np.argsort(np.argsort(inputs, kind="stable")))
+    return taken
 
 
 def look_ahead(cursor: Cursor, among: int) -> Any:

@@ -40,10 +40,9 @@ class OpenFile:
         edges = [start + (stop - start) * i // count for i in range(count + 1)]
 
         def block(i: int) -> Iterator[bytes]:
-            if data := self.read(edges[i], edges[i + 1]):
-                yield data
+            yield self.read(edges[i], edges[i + 1])
 
-        return flat_ahead(block, range(count), width=1 if self.remote and count > 1 else 0)
+        return flat_ahead(block, range(count * (stop > start)), width=1 if self.remote and count > 1 else 0)
 
 
 class Seekable(io.RawIOBase):

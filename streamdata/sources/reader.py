@@ -29,6 +29,7 @@ class _Visit(NamedTuple):
     file: int
     layout: Layout
     share: UnitShare
+    group: int  # the unit's identity in tags
     begins: float  # as a fraction of the whole list
     lasts: float
 
@@ -93,10 +94,11 @@ class Reader(Stage):
             shares = self.pieces.units(piece, layout.weights, self.key)
             before = [0, *accumulate(share.weight for share in shares)]
             begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
+            file = int(self.pieces.files[piece])
+            groups = draw(make_key(self.location.catalog.name(file)), [share.unit for share in shares]).tolist()
             for turn in range(first_turn if piece == first_piece else 0, len(shares)):
-                start, length = before[turn] / before[-1], shares[turn].weight / before[-1]
-                file = int(self.pieces.files[piece])
-                yield _Visit(piece, turn, file, layout, shares[turn], begins + lasts * start, lasts * length)
+                start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
+                yield _Visit(piece, turn, file, layout, shares[turn], groups[turn], start, length)
 
     def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Batch]]:
         first = 0
@@ -146,6 +148,6 @@ class Reader(Stage):
         tags["due"] = np.minimum(visit.begins + visit.lasts * within, LAST_DUE)
         tags["span"] = visit.lasts * np.minimum(sizes / batch.total, 1.0)
         tags["size"], tags["index"], tags["place"] = sizes, indices, batch.places[indices - first]
-        tags["group"] = draw(make_key(self.location.catalog.name(visit.file)), visit.share.unit)
-        tags["source"], tags["file"], tags["unit"] = self.source, visit.file, visit.share.unit
+        tags["source"], tags["file"] = self.source, visit.file
+        tags["unit"], tags["group"] = visit.share.unit, visit.group
         return tags

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from streamdata.core.chunks import Ids, Indices, offsets_of
+from streamdata.core.chunks import Ids, Indices, offsets_of, splice, view_of
 from streamdata.core.errors import ConfigError
 
 Span = tuple[int, int]
@@ -45,7 +45,7 @@ class Encoded(NamedTuple):
         if not documents:
             return self
         parts = [documents[i] if i in documents else self.document(i) for i in range(len(self.offsets) - 1)]
-        return Encoded(np.concatenate(parts), offsets_of(list(map(len, parts))))
+        return Encoded(splice(list(map(view_of, parts))), offsets_of(list(map(len, parts))))
 
 
 class Tokenizer(ABC):
@@ -155,9 +155,8 @@ def wrap(encoded: Encoded, prefix: Sequence[int], *suffixes: Sequence[int]) -> E
         present = np.diff(offsets) >= len(tokens)
         for place, token in enumerate(tokens, 0 if at_start else -len(tokens)):
             present[present] = ids[edges[present] + place] == token
-        added = np.array(tokens, dtype=np.int32)
-        parts = [added] * (2 * int((~present).sum()) + 1)
-        cuts = [0, *edges[~present].tolist(), len(ids)]
-        parts[::2] = [ids[start:stop] for start, stop in pairwise(cuts)]
-        encoded = Encoded(np.concatenate(parts), offsets + offsets_of(~present * len(tokens)))
+        view, cuts = view_of(ids), [0, *edges[~present].tolist(), len(ids)]
+        parts = [view_of(tokens)] * (2 * len(cuts) - 3)
+        parts[::2] = [view[start:stop] for start, stop in pairwise(cuts)]
+        encoded = Encoded(splice(parts), offsets + offsets_of(~present * len(tokens)))
     return encoded

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from streamdata.core.chunks import Documents, Rows, join, offsets_of
+from streamdata.core.chunks import Documents, Indices, Rows, join, offsets_of
 from streamdata.core.cursor import Cursor, Scope
 from streamdata.core.keyed import permutation
 from streamdata.core.options import Options
@@ -81,28 +81,35 @@ class Pack(MakeRows):
         with scope.open(self.input, saved) as source:
             while True:
                 yield Anchor([source.state(), used])
-                if (held := source.peek()) is None:
+                if (ahead := source.peek()) is None:
                     return
-                documents = _holding(source, used + self.length)
-                total = int(documents.offsets[-1])
-                stop = total - (total - used) % self.length if total - used >= self.length else total
-                if documents is not held:  # anchor again soon, so that a resume need not make the earlier chunk
-                    stop = min(stop, used + self.length)
-                edges = np.append(np.arange(used, stop, self.length), stop)
-                pieces = documents.split(edges)
-                bounds = np.searchsorted(pieces.offsets, edges)
-                finished = int(np.searchsorted(documents.offsets, stop, side="right")) - 1
-                used = stop - int(documents.offsets[finished])
-                source.advance(finished)
-                yield Rows(pieces.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
+                if (total := int(ahead.offsets[-1])) - used >= self.length:
+                    rows, used = _cut(source, np.arange(used, total + 1, self.length))
+                else:
+                    rows, used = _row_across_chunks(source, used, self.length)
+                yield rows
 
 
-def _holding(source: Cursor, tokens: int) -> Documents:
-    """What lies ahead, at least this many tokens of it unless the input ends first."""
+def _cut(source: Cursor, edges: Indices) -> tuple[Rows, int]:
+    """The rows between these offsets into what lies ahead, and how many tokens they use of the next document."""
     documents: Documents = source.peek()
-    while documents.offsets[-1] < tokens and (more := source.extend()) is not None:
-        documents = more
-    return documents
+    pieces = documents.split(edges)
+    bounds = np.searchsorted(pieces.offsets, edges)
+    finished = int(np.searchsorted(documents.offsets, edges[-1], side="right")) - 1
+    source.advance(finished)
+    rows = Rows(pieces.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
+    return rows, int(edges[-1] - documents.offsets[finished])
+
+
+def _row_across_chunks(source: Cursor, used: int, room: int) -> tuple[Rows, int]:
+    parts = []
+    while room and (ahead := source.peek()) is not None:
+        stop = min(int(ahead.offsets[-1]), used + room)
+        room -= stop - used
+        part, used = _cut(source, np.array([used, stop]))
+        parts.append(part.pieces)
+    pieces = join(parts)
+    return Rows(pieces, np.array([0, len(pieces)])), used
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from streamdata.core.chunks import Items, join
+from streamdata.core.chunks import join_tags, pool
 from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope
 from streamdata.core.keyed import permutation
 from streamdata.core.options import Options
@@ -44,22 +44,23 @@ class Shuffle(Transform):
         with scope.open(self.input, saved, open_units=max(LEAST_OPEN_UNITS, self.open_units // lane.count)) as source:
             for number in count(first):
                 yield Anchor([number, source.state()])
-                if (window := _read_window(source, items, nbytes)) is None:
+                if not (parts := _read_window(source, items, nbytes)):
                     return
-                order = permutation(lane.key(self.name, self.ordinal, number), len(window))
-                for start in range(0, len(window), CHUNK_ITEMS):
+                window, tags = pool(parts), join_tags([part.tags for part in parts])
+                order = permutation(lane.key(self.name, self.ordinal, number), len(tags))
+                for start in range(0, len(tags), CHUNK_ITEMS):
                     # The due times stay where they were, so that an interleave further on keeps its pace.
-                    slots = window.tags[start : start + CHUNK_ITEMS]
-                    yield window.pick(order[start : start + len(slots)]).retag(due=slots["due"], span=slots["span"])
-                del window
+                    slots, chosen = tags[start : start + CHUNK_ITEMS], order[start : start + CHUNK_ITEMS]
+                    yield window.pick(chosen).retag(due=slots["due"], span=slots["span"])
+                del window, parts
 
 
-def _read_window(source: Cursor, items: int, nbytes: int) -> Items | None:
-    """Up to `items` items, ending with the one that reaches `nbytes`."""
+def _read_window(source: Cursor, items: int, nbytes: int) -> list[Any]:
+    """Chunks of up to `items` items in all, ending with the one that reaches `nbytes`."""
     parts: list[Any] = []
     while items and nbytes > 0 and (ahead := source.peek()) is not None:
         sizes = np.cumsum(ahead.tags["size"][:items])
         taken = min(len(sizes), int(np.searchsorted(sizes, nbytes)) + 1)
         parts.append(source.advance(taken))
         items, nbytes = items - taken, nbytes - int(sizes[taken - 1])
-    return join(parts) if parts else None
+    return parts

@@ -52,7 +52,7 @@ class Decoded(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Consecutive records of a unit. A lane decodes only those that are its own."""
+    """Consecutive records of a unit. A lane decodes those that are its own, in one call."""
 
     starts: Indices  # in decoded bytes, out of `total`
     sizes: Indices

@@ -34,7 +34,7 @@ class Content:
         rest = iter(blocks)
         first = _take(rest, HEAD_BYTES)
         self.head = first[:HEAD_BYTES]
-        self.blocks: Iterator[bytes] = chain([first] if first else [], rest)
+        self.blocks: Iterator[bytes] = chain(releasing([first]) if first else [], rest)
         self.total = max(1, total if len(first) >= HEAD_BYTES else len(first))
 
 
@@ -162,10 +162,11 @@ def unpack(content: Content, codec: str, packed_bytes: int, options: SourceOptio
     if len(first) > prefix_bytes:
         coarseness = max(0, total.bit_length() - 6)
         total = max(total >> coarseness << coarseness, prefix_bytes) * content.total // prefix_bytes
-    return Content(_within_limit(chain(_releasing(held), pieces), packed_bytes, options), total)
+    return Content(_within_limit(chain(releasing(held), pieces), packed_bytes, options), total)
 
 
-def _releasing(held: list[bytes]) -> Iterator[bytes]:
+def releasing(held: list[bytes]) -> Iterator[bytes]:
+    """Keeps no block that it has given."""
     while held:
         yield held.pop(0)
 

@@ -4,13 +4,14 @@ import codecs
 import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from streamdata.core.chunks import Indices, offsets_of
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Batch, Decoded, Layout, too_large
-from streamdata.sources.formats.content import Content
+from streamdata.sources.formats.content import Content, releasing
 from streamdata.sources.options import SourceOptions
 
 UNIT_BYTES = 1 << 20
@@ -29,13 +30,12 @@ def split_lines(blocks: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
     """Whole lines, with their line ends, wherever the blocks are cut."""
     unfinished: list[bytes] = []
     held = 0
-    for block in blocks:
-        lines = io.BytesIO(block).readlines()
-        tail = lines.pop() if lines and not block.endswith(b"\n") else b""
+    for lines in map(io.BytesIO.readlines, map(io.BytesIO, blocks)):
+        tail = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         if lines:
             if unfinished:
                 lines[0], unfinished, held = b"".join([*unfinished, lines[0]]), [], 0
-            if len(lines[0]) + len(block) > limit and max(map(len, lines)) > limit:
+            if max(map(len, lines)) > limit:
                 yield lines[: next(i for i, line in enumerate(lines) if len(line) > limit)]
                 raise LineTooLongError
             yield lines
@@ -52,14 +52,17 @@ def numbered_lines(content: Content, options: SourceOptions) -> Iterator[tuple[i
     number, offset = 1, 0
     try:
         for lines in split_lines(content.blocks, options.max_record_bytes):
+            following = number + len(lines), offset + sum(map(len, lines))
             yield number, offset, lines
-            number, offset = number + len(lines), offset + sum(map(len, lines))
+            number, offset = following
     except LineTooLongError:
         raise too_large(options, number) from None
 
 
 def _decode_chosen(lines: list[bytes], filled: Indices, decode: LineDecoder, wanted: Indices) -> Decoded:
-    return decode([lines[i] for i in filled[wanted].tolist()])
+    decoded = decode([lines[i] for i in filled[wanted].tolist()])
+    lines.clear()  # or each open unit would hold its text twice
+    return decoded
 
 
 def _batch(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Batch:
@@ -86,21 +89,15 @@ class LineRanges(Layout):
         start = unit * UNIT_BYTES
         stop = start + self.weights[unit]
         position, blocks = start, self._blocks_from(max(0, start - 1), stop)
-        if start:  # pass over the rest of the line that holds the byte before this range
-            position -= 1
-            while position < stop:
-                block = next(blocks)
-                position += (end := block.find(b"\n") + 1) or len(block)
-                if end:
-                    blocks = _after(block[end:], blocks)
-                    break
+        if start:  # the line that holds the byte before this range is another unit's
+            position, blocks = _after_line_end(blocks, start - 1, stop)
         if position >= stop:
             return
         try:
             for lines in split_lines(blocks, self._options.max_record_bytes):
                 offsets = position + offsets_of(list(map(len, lines)))
-                own = min(len(lines), int(np.searchsorted(offsets, stop)))
-                yield _batch(lines[:own], offsets - start, self.weights[unit], offsets, self._decode)
+                del lines[np.searchsorted(offsets, stop) :]
+                yield _batch(lines, offsets - start, self.weights[unit], offsets, self._decode)
                 if (position := int(offsets[-1])) >= stop:
                     return
         except LineTooLongError:
@@ -125,7 +122,11 @@ class LineRanges(Layout):
         return f"line {counted[unit] + within + 1}"
 
 
-def _after(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
-    yield first
-    del first
-    yield from rest
+def _after_line_end(blocks: Iterator[bytes], position: int, stop: int) -> tuple[int, Iterator[bytes]]:
+    """The position and the blocks that follow the first line end. The search gives up at `stop`."""
+    while position < stop:
+        block = next(blocks)
+        if end := block.find(b"\n") + 1:
+            return position + end, chain(releasing([block[end:]]), blocks)
+        position += len(block)
+    return position, blocks

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from functools import partial
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -83,7 +84,8 @@ class TokenShard(Layout):
 def _decode(ids: NDArray[np.integer], edges: Indices, wanted: Indices) -> Decoded:
     starts, stops = edges[wanted], edges[wanted + 1]
     flat = ids[starts[0] : stops[-1]] if wanted[-1] - wanted[0] + 1 == len(wanted) else gather(ids, starts, stops)
-    return Decoded((offsets_of(stops - starts), {"input_ids": flat.astype(np.int32)}), {})
+    usable: Any = flat if flat.dtype == np.uint16 else flat.astype(np.int32)
+    return Decoded((offsets_of(stops - starts), {"input_ids": usable}), {})
 
 
 def _refuse_wrong_width(first: NDArray[np.integer], file_bytes: int, reading: Reading) -> None:
