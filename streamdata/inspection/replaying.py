@@ -1,13 +1,13 @@
 """A whole run as one rank would receive it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any, NamedTuple
 
 from streamdata.core.errors import ConfigError
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.feed import Feed
-from streamdata.runtime.lanes import Position, threaded_rounds, threads_for
+from streamdata.runtime.lanes import Position
+from streamdata.runtime.rounds import threaded_rounds
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard
 
@@ -26,9 +26,9 @@ def replay_all(run: Run, progress: Progress, *, epoch: int = 0, rows: int | None
     """The run's rows in order, or its first `rows`."""
     run.prepare()
     rows = run.steps.rows if rows is None and run.steps else rows
-    start, lanes, done = Position(epoch), list(range(run.lanes)), 0
-    rounds = threaded_rounds(run, Shard(), start, lanes, threads=threads_for(len(lanes)), depth=2)
-    with closing(Feed(run, Shard(), start, rounds)) as feed:
+    start, done = Position(epoch), 0
+    with threaded_rounds(run, Shard(), start) as rounds:
+        feed = Feed(run, Shard(), start, rounds)
         while (content := feed.take(_ROWS_AT_ONCE if rows is None else min(_ROWS_AT_ONCE, rows - done))) is not None:
             yield Stretch(run.first_row + done, content, feed.written)
             done += len(content)

@@ -12,6 +12,9 @@ from streamdata.transforms.pack import Pad
 
 Batch = dict[str, Any]
 
+_TOKENS_AT_ONCE = 1 << 17
+_ITEMS_AT_ONCE = 256
+
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "iub" else array.copy())
@@ -24,12 +27,23 @@ def _row_fields(rows: Dense, run: Run) -> dict[str, np.ndarray]:
     return fields
 
 
-def as_item(content: Any, run: Run) -> Batch:
-    """The one row, document or record of `content`."""
+def rows_at_once(run: Run) -> int:
+    """How many to turn into tensors in one go: enough to spread the overhead, and few enough to stay in cache."""
+    return max(1, _TOKENS_AT_ONCE // run.packing.length) if run.packing else _ITEMS_AT_ONCE
+
+
+def as_items(content: Any, run: Run) -> list[Batch]:
+    """Each row, document or record of `content` on its own."""
     if isinstance(content, Records):
-        return content.records[0]
-    if isinstance(content, Dense):
-        return {name: _tensor(array[0]) for name, array in _row_fields(content, run).items()}
+        return content.records
+    if isinstance(content, Documents):
+        return [_document(content.slice(i, i + 1)) for i in range(len(content))]
+    fields = _row_fields(content, run)
+    tensors = (map(torch.from_numpy, array.astype(np.int64)) for array in fields.values())
+    return [dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)]
+
+
+def _document(content: Documents) -> Batch:
     item = {name: _tensor(array) for name, array in content.tokens.items()}
     if labels := content.classes:
         item["attention_mask"] = torch.ones_like(item["input_ids"])

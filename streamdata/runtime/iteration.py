@@ -1,17 +1,19 @@
 """A stream iterated row by row, as a plain DataLoader does, and the ways in which that can go wrong."""
 
 import sys
+from collections import deque
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import Notices, launched_as
 from streamdata.runtime import state as states
-from streamdata.runtime.batches import as_item
-from streamdata.runtime.feed import Feed
-from streamdata.runtime.lanes import Position, threaded_rounds, threads_for
+from streamdata.runtime.batches import Batch, as_items, rows_at_once
+from streamdata.runtime.feed import Feed, Place
+from streamdata.runtime.lanes import Position
+from streamdata.runtime.rounds import threaded_rounds
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard
 
@@ -22,36 +24,45 @@ _notices = Notices()
 class StreamIterator:
     """Has `state_dict` and `load_state_dict`, so torchdata's StatefulDataLoader resumes it without replaying."""
 
+    _items: deque[Batch]
+    _place: Place  # after the last of the items
+
     def __init__(self, run: Run, shard: Shard, epoch: int, *, idle: bool = False) -> None:
-        self._run, self._shard, self._start, self._idle = run, shard, Position(epoch), idle
-        self._feed: Feed | None = None
+        self._run, self._shard, self._idle = run, shard, idle
+        self._move(Position(epoch))
 
     def __iter__(self) -> "StreamIterator":
         return self
 
-    def __next__(self) -> dict[str, Any]:
+    def __next__(self) -> Batch:
         if self._idle:
             raise StopIteration
-        if self._feed is None:
-            self._run.prepare()
-            lanes = self._shard.lanes(self._run.lanes)
-            rounds = threaded_rounds(
-                self._run, self._shard, self._start, lanes, threads=threads_for(len(lanes)), depth=2
-            )
-            self._feed = Feed(self._run, self._shard, self._start, rounds)
-        if (content := self._feed.take(1)) is None:
-            raise StopIteration
-        return as_item(content, self._run)
+        if not self._items:
+            self._items, self._place = next(self._stretches)
+        return self._items.popleft()
 
     def state_dict(self) -> states.StateDict:
         if self._idle:
             return {}
-        return states.save(self._run, self._shard, self._feed.position() if self._feed else self._start)
+        place = self._place._replace(row=self._place.row - len(self._items) * self._shard.world_size)
+        return states.save(self._run, self._shard, place.position(self._run.lanes))
 
     def load_state_dict(self, state_dict: states.StateDict) -> None:
         if not self._idle:
-            self._run, self._start = states.load(self._run, self._shard, 1, state_dict)
-            self._feed = None
+            self._run, start = states.load(self._run, self._shard, 1, state_dict)
+            self._move(start)
+
+    def _move(self, start: Position) -> None:
+        self._stretches = _stretches(self._run, self._shard, start)
+        self._items, self._place = deque(), Place.at(start)
+
+
+def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Place]]:
+    run.prepare()
+    with threaded_rounds(run, shard, start) as rounds:
+        feed = Feed(run, shard, start, rounds)
+        while (content := feed.take_from_one_round(rows_at_once(run))) is not None:
+            yield deque(as_items(content, run)), feed.place
 
 
 def iterate(run: Run, shard: Shard | None, epoch: int, *, sent_by_accelerate: bool) -> StreamIterator:

@@ -1,15 +1,13 @@
-"""Runs lanes. Row `g` of a run is row `g // K` of lane `g % K`, and all lanes advance in rounds of the same rows."""
+"""Runs one lane, block by block. Row `g` of a run is row `g // K` of lane `g % K`."""
 
-import os
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamdata.core.background import Prefetch, available_cores
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Indices, Rows, join
 from streamdata.core.cursor import Counts, add_counts
 from streamdata.core.dense import Dense
@@ -18,12 +16,6 @@ from streamdata.insertion.overwrite import Written
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard
 
-# The size of a round sets the overhead and the memory, never the order.
-LANE_ROUND_TOKENS = 1 << 17
-RANK_ROUND_TOKENS = 1 << 21
-LANE_ROUND_ITEMS = 256
-_FIRST_ROUND_PART = 32  # rounds start small and double, so that the first batch comes soon
-_MOST_THREADS = 4
 _UNLABELLED = {"decision_label": IGNORED_LABEL, "tool_name_label": -1}
 
 
@@ -195,40 +187,3 @@ def _unlabelled(one_token: Documents, padding_id: int) -> Documents:
     return Documents(
         one_token.tags, one_token.offsets, tokens | {"input_ids": np.full(1, padding_id, np.int32)}, values
     )
-
-
-def rounds(
-    run: Run, shard: Shard, position: Position, lanes: list[int], stopped: threading.Event | None = None
-) -> Generator[Round, None, None]:
-    """The blocks of these lanes, round by round from `position` to the end."""
-    per_lane = LANE_ROUND_ITEMS
-    if run.packing:
-        per_lane = min(LANE_ROUND_TOKENS, RANK_ROUND_TOKENS // len(shard.lanes(run.lanes))) // run.packing.length
-    first, size = position.row, max(1, per_lane // _FIRST_ROUND_PART)
-    with ExitStack() as stack:
-        runners = [stack.enter_context(closing(LaneRunner(run, lane, position, stopped))) for lane in lanes]
-        while not runners[0].ended:
-            stop = first + -(-size * run.lanes // shard.world_size) * shard.world_size
-            if run.steps and first >= (stop := min(stop, run.steps.rows)):
-                return
-            yield [runner.block(first, stop, shard) for runner in runners]
-            first, size = stop, max(1, min(2 * size, per_lane))
-
-
-def threads_for(lanes: int, processes: int = 1) -> int:
-    sharing = processes * int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(1, min(lanes, _MOST_THREADS, available_cores() // sharing))
-
-
-def threaded_rounds(
-    run: Run, shard: Shard, position: Position, lanes: list[int], *, threads: int, depth: int
-) -> Generator[Round, None, None]:
-    """`rounds` on background threads, at most `depth` rounds ahead."""
-    with ExitStack() as stack:
-        groups = []
-        for thread in range(threads):
-            stopped = threading.Event()
-            group = Prefetch(rounds(run, shard, position, lanes[thread::threads], stopped), depth, stopped)
-            groups.append(stack.enter_context(closing(group)))
-        for parts in zip(*groups, strict=True):
-            yield [block for part in parts for block in part]

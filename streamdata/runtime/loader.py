@@ -2,28 +2,34 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
+from itertools import chain
 from multiprocessing.context import BaseContext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from pydantic import Field, InstanceOf
 
+from streamdata.core.background import Prefetch
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.options import Options
+from streamdata.insertion.overwrite import Written
 from streamdata.runtime import state as states
 from streamdata.runtime.audit import AuditLog
-from streamdata.runtime.batches import as_batch, as_item, without_padding
+from streamdata.runtime.batches import as_batch, as_items, rows_at_once, without_padding
 from streamdata.runtime.counts import SourceStats, by_source
-from streamdata.runtime.feed import Feed
-from streamdata.runtime.lanes import Position, threaded_rounds, threads_for
+from streamdata.runtime.feed import Feed, Place
+from streamdata.runtime.lanes import Position, Round
 from streamdata.runtime.replay import replay
+from streamdata.runtime.rounds import threaded_rounds
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard, check_batch
 from streamdata.runtime.workers import worker_rounds
 from streamdata.transforms.pack import Pad
+
+_GROUPS_AHEAD = 2
 
 
 class LoaderOptions(Options):
@@ -62,7 +68,7 @@ class Loader:
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.lanes(run.lanes)
         self._start = Position(epoch)
-        self._feed: Feed | None = None
+        self._place, self._running = Place.at(self._start), ExitStack()
 
     @property
     def batch_size(self) -> int:
@@ -81,7 +87,7 @@ class Loader:
     @property
     def step(self) -> int:
         """The step that the next batch belongs to. Without `steps`, each batch is one."""
-        row = self._position().row
+        row = self._place.row
         step = states.step_of(self._run, row)
         return -(-row // (self._shard.world_size * self.batch_size)) if step is None else step
 
@@ -94,40 +100,46 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        run, shard, start, options = self._run, self._shard, self._start, self._options
-        if workers := min(options.num_workers, len(self._lanes)):
-            context = options.multiprocessing_context
-            rounds = worker_rounds(run, shard, start, workers=workers, depth=options.prefetch_factor, context=context)
-        else:
-            threads = threads_for(len(self._lanes))
-            rounds = threaded_rounds(run, shard, start, self._lanes, threads=threads, depth=options.prefetch_factor)
-        self._feed = Feed(run, shard, start, rounds)
-        return self._batches(self._feed, start)
+        self._place, self._running = Place.at(self._start), ExitStack()
+        return self._batches(self._start, self._running)
 
-    def _batches(self, feed: Feed, start: Position) -> Iterator[Any]:
-        options, row = self._options, start.row
-        with ExitStack() as stack:
-            stack.enter_context(closing(feed))
-            audit = options.audit and AuditLog(Path(options.audit), self._run, self._shard, start.epoch)
+    def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:
+        run, shard, options = self._run, self._shard, self._options
+        with running:
+            self._require_current(running)
+            audit = options.audit and AuditLog(Path(options.audit), run, shard, start.epoch)
             if audit:
-                stack.enter_context(closing(audit))
-            while (content := feed.take(options.batch_size)) is not None:
+                running.enter_context(closing(audit))
+            feed = Feed(run, shard, start, running.enter_context(self._rounds(start)))
+            ahead = running.enter_context(closing(Prefetch(_prepared(feed, run, options), _GROUPS_AHEAD)))
+            for content, written, place, batch in chain.from_iterable(ahead):
+                row, self._place = self._place.row, place
+                if content is None:
+                    break
                 if options.drop_last and len(content) < options.batch_size:
-                    self._run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
+                    run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
                     continue
                 if audit:
-                    audit.record(row, content, feed.written)
-                row += len(content) * self._shard.world_size
-                yield self._collate(content)
-                if self._feed is not feed:
-                    raise StateError("The loader was moved or started again during this loop. Start a new loop.")
+                    audit.record(row, content, written)
+                yield self._finished(batch)
+                self._require_current(running)
         self._start = Position(start.epoch)
 
-    def _collate(self, content: Any) -> Any:
+    def _rounds(self, start: Position) -> AbstractContextManager[Iterator[Round]]:
+        run, shard, depth = self._run, self._shard, self._options.prefetch_factor
+        if workers := min(self._options.num_workers, len(self._lanes)):
+            context = self._options.multiprocessing_context
+            return worker_rounds(run, shard, start, workers=workers, depth=depth, context=context)
+        return threaded_rounds(run, shard, start, depth=depth)
+
+    def _require_current(self, running: ExitStack) -> None:
+        if self._running is not running:
+            raise StateError("The loader was moved or started again during this loop. Start a new loop.")
+
+    def _finished(self, batch: Any) -> Any:
+        """On the training thread, whose random state a `collate_fn` may draw from, and whose device pinning needs."""
         if self._options.collate_fn is not None:
-            batch = self._options.collate_fn([as_item(content.slice(i, i + 1), self._run) for i in range(len(content))])
-        else:
-            batch = without_padding(content) if self._options.padding_free else as_batch(content, self._run)
+            batch = self._options.collate_fn(batch)
         if self._options.pin_memory and torch.cuda.is_available():
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch
@@ -176,12 +188,34 @@ class Loader:
 
     def stats(self) -> SourceStats:
         """For each source, over this rank's lanes: `records` read, `delivered`, `tokens`, `passes` and `drops`."""
-        return by_source(self._run, self._feed.counts() if self._feed else {}, len(self._lanes))
+        return by_source(self._run, self._place.counts(self._run.lanes), len(self._lanes))
 
     def _position(self) -> Position:
-        return self._feed.position() if self._feed else self._start
+        return self._place.position(self._run.lanes)
 
     def _move(self, position: Position) -> None:
-        if self._feed is not None:
-            self._feed.close()
-        self._start, self._feed = position, None
+        self._running.close()
+        self._start, self._place, self._running = position, Place.at(position), ExitStack()
+
+
+class _Prepared(NamedTuple):
+    content: Any  # None after the last batch, where the place has the final counts
+    written: list[Written]
+    place: Place
+    batch: Any  # for a `collate_fn`, its items
+
+
+def _prepared(feed: Feed, run: Run, options: LoaderOptions) -> Iterator[list[_Prepared]]:
+    """Batches in small groups, since passing one between threads costs about as much as making it."""
+    size, group = options.batch_size, []
+    most = max(1, rows_at_once(run) // size)
+    while (content := feed.take(size)) is not None:
+        if options.collate_fn is not None:
+            batch: Any = as_items(content, run)
+        else:
+            batch = without_padding(content) if options.padding_free else as_batch(content, run)
+        group.append(_Prepared(content, feed.written, feed.place, batch))
+        if len(group) == most or feed.in_hand < size:
+            yield group
+            group = []
+    yield [_Prepared(None, [], feed.place, None)]

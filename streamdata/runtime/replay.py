@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 from streamdata.core.background import Prefetch
 from streamdata.core.log import launched_as
-from streamdata.runtime.lanes import LaneRunner, LaneState, Position, rows_before, threads_for
+from streamdata.runtime.lanes import LaneRunner, LaneState, Position, rows_before
+from streamdata.runtime.rounds import threads_for
 from streamdata.runtime.run import Run
 
 
