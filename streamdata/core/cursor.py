@@ -137,11 +137,11 @@ class Cursor:
         self._buffer = buffer.slice(count, len(buffer))
         return buffer.slice(0, count)
 
-    def next(self, limit: int | None = None) -> Any:
-        """The next chunk, of at most `limit` items; None at the end."""
+    def next(self, limit: int | None = None, nbytes: int | None = None) -> Any:
+        """The next chunk, of at most `limit` items and about `nbytes`; None at the end."""
         if (ahead := self.peek()) is None:
             return None
-        fitting = max(1, len(ahead) * 2 * CHUNK_BYTES // max(1, ahead.nbytes))
+        fitting = max(1, len(ahead) * (nbytes or 2 * CHUNK_BYTES) // max(1, ahead.nbytes))
         return self.advance(min(limit or CHUNK_ITEMS, fitting, len(ahead)))
 
     def read(self, count: int) -> Any:

@@ -106,12 +106,17 @@ class PerItem(Transform):
         """The columns that the input must supply, given those that later stages read. None stands for all."""
         return None
 
+    @property
+    def chunk_bytes(self) -> int | None:
+        """How much to take at a time, if less than usual: a slow stage should not work far beyond what is asked."""
+        return None
+
     def run(self, scope: "Scope", state: State) -> Output:
         with scope.open(self.input, state, columns=self.columns_needed(scope.lane.columns)) as source:
             yield Anchor(source.state())
             while source.peek() is not None:
                 yield Anchor(source.state())  # after the peek, so that it lies in the file that comes next
-                chunk, counts = source.next(), dict(scope.counts)
+                chunk, counts = source.next(nbytes=self.chunk_bytes), dict(scope.counts)
                 try:
                     result = self.apply(chunk, scope)
                 except DataError:

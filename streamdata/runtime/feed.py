@@ -47,9 +47,10 @@ class Feed:
         self._run, self._shard, self._start, self._rounds = run, shard, start, rounds
         self._row = start.row
         self._blocks: Round = []
-        self._content: Any = None
-        self._size = self._used = 0
-        self._written: dict[int, list[Written]] = {}  # by the index of their row in the content
+        self._rows: Any = None  # of the round in hand, lane after lane
+        self._order = np.zeros(0, dtype=np.int64)
+        self._used = 0
+        self._written: dict[int, list[Written]] = {}  # by the index of their row in the round
         self.written: list[Written] = []  # into the rows last taken
 
     @property
@@ -60,14 +61,14 @@ class Feed:
     @property
     def in_hand(self) -> int:
         """How many rows can be taken without waiting for another round."""
-        return self._size - self._used
+        return len(self._order) - self._used
 
     def take(self, count: int) -> Any:
         """The next `count` rows, fewer at the end, and then None."""
         parts, taken, self.written = [], 0, []
         while taken < count and (self.in_hand or self._load()):
-            stop = min(self._size, self._used + count - taken)
-            parts.append(self._content.slice(self._used, stop))
+            stop = min(len(self._order), self._used + count - taken)
+            parts.append(self._rows.pick(self._order[self._used : stop]))
             if self._written:
                 self.written += [one for index in range(self._used, stop) for one in self._written.get(index, ())]
             taken, self._used = taken + stop - self._used, stop
@@ -78,13 +79,11 @@ class Feed:
         return self.take(min(most, self.in_hand)) if self.in_hand or self._load() else None
 
     def _load(self) -> bool:
-        self._content = None
         for blocks in self._rounds:
             self._blocks = [block._replace(content=None) for block in blocks]
             if filled := [block for block in blocks if block.content is not None]:
-                numbers, contents = np.concatenate([b.numbers for b in filled]), [b.content for b in filled]
-                self._content = contents[0] if len(filled) == 1 else pool(contents).pick(np.argsort(numbers))
-                self._size, self._used = len(numbers), 0
+                numbers = np.concatenate([block.numbers for block in filled])
+                self._rows, self._order, self._used = pool([block.content for block in filled]), np.argsort(numbers), 0
                 self._written, first = {}, int(numbers.min()) + self._run.first_row
                 for one in (one for block in filled for one in block.written):
                     self._written.setdefault((one.row - first) // self._shard.world_size, []).append(one)

@@ -10,11 +10,12 @@ import xxhash
 
 from streamdata.core.chunks import Indices
 from streamdata.core.errors import ConfigError
+from streamdata.core.per_process import PerProcess
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.formats.base import Layout, Reading
 from streamdata.sources.formats.detect import open_layout
 from streamdata.sources.listing import names_below_root
-from streamdata.sources.stores.base import Entry, PerProcess, Store
+from streamdata.sources.stores.base import Entry, Store
 
 _OPEN_LAYOUTS = 64
 

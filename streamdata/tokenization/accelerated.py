@@ -6,8 +6,8 @@ An engine must pass a probe at load. After that, any document that it might spli
 import importlib
 import os
 import re
+import threading
 import unicodedata
-import weakref
 from collections.abc import Callable
 from functools import cache
 from importlib import resources
@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 from streamdata.core.errors import first_line
+from streamdata.core.per_process import PerProcess
 from streamdata.tokenization.base import Encoded
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Engine(NamedTuple):
 
 
 def _gigatoken_encode(instance: Any, texts: list[str]) -> Encoded:
-    layout = instance.encode_batch(texts, parallel=False).layout  # lanes supply the threads
+    layout = instance.encode_batch(texts, parallel=False).layout  # its pool does not survive a fork
     return Encoded(np.asarray(layout.content.data).view(np.int32), np.asarray(layout.offsets.data, dtype=np.int64))
 
 
@@ -88,8 +89,9 @@ class Accelerated:
     def __init__(self, backend: "Backend", engine: Engine) -> None:
         self._backend, self._engine = backend, engine
         self._module = importlib.import_module(engine.module)
-        self._instances: weakref.WeakSet[_Instance] = weakref.WeakSet()
-        self._idle = [self._build()]  # an instance serves one thread at a time
+        # Threads take turns: the rest of their work holds the GIL for longer, so a second instance would gain nothing.
+        self._turn = PerProcess(threading.Lock)
+        self._idle: _Instance | None = self._build()  # None while in use, so that a fork never finds it half-way
         self._normalizers = set(_kinds(backend.parts.normalizer)) - {"Sequence", "Replace", "Prepend"}
         self._doubtful = {flag: np.zeros(backend.vocab_size, dtype=bool) for flag in (True, False)}
         for token_id in _never_merged(backend) if engine.looks_up_words else ():
@@ -100,9 +102,7 @@ class Accelerated:
             self._doubtful[False][token["id"]] = fussy or token["special"]
 
     def _build(self) -> _Instance:
-        instance = _Instance(self._engine.build(self._module, self._backend.definition))
-        self._instances.add(instance)
-        return instance
+        return _Instance(self._engine.build(self._module, self._backend.definition))
 
     def encode(self, texts: list[str], parse_special: bool) -> Encoded:
         try:
@@ -120,21 +120,19 @@ class Accelerated:
         """The engine's ids, and the documents for which they must not be used."""
         if not texts:
             return Encoded.of([]), []
-        try:
-            instance = self._idle.pop()
-        except IndexError:
-            instance = self._build()
         doubted = self._odd_unicode(texts)
         if self._engine.looks_up_words:
             doubted += [i for i, text in enumerate(texts) if _BYTE_TOKEN.search(text)]
-        try:
-            encoded = self._engine.encode(instance.built, texts)
-        except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
-            parts = [self._one(instance, text) for text in texts]
-            doubted += [i for i, ids in enumerate(parts) if ids is None]
-            encoded = Encoded.of([()] * len(texts)).replacing({i: p for i, p in enumerate(parts) if p is not None})
-        if instance.growth(texts) <= CACHE_BYTES * len(self._instances):
-            self._idle.append(instance)
+        with self._turn.get():
+            instance, self._idle = self._idle or self._build(), None
+            try:
+                encoded = self._engine.encode(instance.built, texts)
+            except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
+                parts = [self._one(instance, text) for text in texts]
+                doubted += [i for i, ids in enumerate(parts) if ids is None]
+                encoded = Encoded.of([()] * len(texts)).replacing({i: p for i, p in enumerate(parts) if p is not None})
+            if instance.growth(texts) <= CACHE_BYTES:
+                self._idle = instance
         return encoded, sorted({*doubted, *encoded.holding(self._doubtful[parse_special])})
 
     def _one(self, instance: _Instance, text: str) -> Any:

@@ -78,6 +78,11 @@ class Tokenizer(ABC):
     def engine(self) -> str:
         """Which code does the work, and why."""
 
+    @property
+    def quick(self) -> bool:
+        """Whether it is about as fast as parsing, and so is best given much text at a time."""
+        return False
+
     def encode(self, texts: list[str], *, parse_special: bool = False) -> Encoded:
         """The ids of each text, with nothing added."""
         encoded = self._encode(texts, parse_special)

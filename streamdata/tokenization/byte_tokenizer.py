@@ -35,5 +35,9 @@ class ByteTokenizer(Tokenizer):
     def spell(self, character: str) -> list[int]:
         return list(character.encode())
 
+    @property
+    def quick(self) -> bool:
+        return True
+
     def engine(self) -> str:
         return "built in"

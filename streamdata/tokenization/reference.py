@@ -120,6 +120,10 @@ class FastTokenizer(Tokenizer):
             for text in _SAMPLES
         )
 
+    @property
+    def quick(self) -> bool:
+        return self._accelerate and self._backend.accelerator[0] is not None
+
     def _encode(self, texts: list[str], parse_special: bool) -> Encoded:
         accelerator = self._backend.accelerator[0] if self._accelerate else None
         return (accelerator or self._backend).encode(texts, parse_special)

@@ -16,6 +16,7 @@ from streamdata.tokenization.base import Tokenizer, wrap
 from streamdata.transforms.columns import texts_of, without_surrogates
 
 SURROGATE_ERRORS = (UnicodeError, TypeError, RuntimeError)  # each library's way of refusing half a surrogate pair
+_SLOW_CHUNK_BYTES = 1 << 18
 
 
 class TokenizerOptions(Options):
@@ -42,6 +43,10 @@ class Encode(PerItem):
     def kind(self) -> Kind:
         return "documents"
 
+    @property
+    def chunk_bytes(self) -> int | None:
+        return _SLOW_CHUNK_BYTES
+
     def settings(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.fingerprint} | self._own_options()
 
@@ -60,6 +65,10 @@ class Tokenize(Encode):
     options: TokenizeOptions
     separator: tuple[int, ...]
     keep_records: bool = False  # as the value `record`, for exporting text that was mixed by tokens
+
+    @property
+    def chunk_bytes(self) -> int | None:
+        return None if self.tokenizer.quick else _SLOW_CHUNK_BYTES
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         return None if self.keep_records else frozenset({self.options.column})

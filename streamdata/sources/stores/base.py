@@ -1,15 +1,13 @@
 """What every store offers: listing, and ranged reads that carry on from the byte where they broke."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.retry import Backoff, TransientError, redact
-
-T = TypeVar("T")
 
 MAX_REQUESTS = 48  # at once, for each source in each process
 _SMALLEST_REQUEST = 1 << 12
@@ -19,30 +17,6 @@ class Entry(NamedTuple):
     path: str
     size: int
     version: str = ""  # changes when the file is replaced
-
-
-class PerProcess(Generic[T]):
-    """A value made on first use in each process, for clients and locks that survive neither a fork nor a pickle."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._slots: dict[int, tuple[threading.Lock, list[T]]] = {}  # a parent's value is kept, never finalized
-
-    def get(self) -> T:
-        lock, slot = self._slots.setdefault(os.getpid(), (threading.Lock(), []))
-        with lock:
-            if not slot:
-                slot.append(self._make())
-            return slot[0]
-
-    def discard(self, stale: T) -> None:
-        lock, slot = self._slots[os.getpid()]
-        with lock:
-            if slot and slot[0] is stale:
-                slot.clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_make": self._make, "_slots": {}}
 
 
 def _request_slots() -> threading.Semaphore:

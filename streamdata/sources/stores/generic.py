@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import fsspec
 
 from streamdata.core.errors import ConfigError, first_line
+from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.base import Entry, PerProcess, Store
+from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, redact, replaced, retrying
 
 T = TypeVar("T")

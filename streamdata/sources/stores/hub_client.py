@@ -12,8 +12,8 @@ from typing import Any
 from huggingface_hub import get_session
 
 from streamdata.core.errors import StorageError, first_line
+from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.base import PerProcess
 from streamdata.sources.stores.retry import TransientError, failure_for, passing_failure, retrying
 
 ACCESS_REMEDY = (

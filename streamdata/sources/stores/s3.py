@@ -14,8 +14,9 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from streamdata.core.errors import ConfigError, StorageError, first_line
+from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.base import MAX_REQUESTS, Entry, PerProcess, Store
+from streamdata.sources.stores.base import MAX_REQUESTS, Entry, Store
 from streamdata.sources.stores.retry import (
     DeniedError,
     MissingError,
