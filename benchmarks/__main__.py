@@ -8,15 +8,16 @@ import argparse
 import datetime
 import signal
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import environment
+from benchmarks.measuring.timing import medians
 from benchmarks.reporting import chart, tables
 from benchmarks.reporting.results import Results
-from benchmarks.settings import DATA, BenchmarkError
+from benchmarks.settings import DATA, BenchmarkError, Figures
 
+REPEATS = 3
 CHART = DATA.parents[1] / "docs/images/throughput.png"
 
 
@@ -25,7 +26,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", metavar="NAME", help="cases or groups to run; the figures of the others are kept")
     add("--list", action="store_true", help="show the cases and their groups")
-    add("--repeats", type=int, metavar="N", help="runs of each case (default: 3, fewer where a case is slow)")
+    add("--repeats", type=int, metavar="N", help="runs of each case (default: 3)")
     add("--corpus", type=Path, metavar="DIR", help="DIR/{jsonl,zst,parquet}/SOURCE/* (default: build one with apt)")
     add("--quick", action="store_true", help="a tiny corpus, to see that the cases work; the figures mean nothing")
     add("--results", type=Path, metavar="FILE", help="where figures are kept (default: benchmarks/data/results.json)")
@@ -46,21 +47,26 @@ def measure(options: argparse.Namespace, results: Results) -> None:
         print("\n".join(f"{name:20}{case.group:10}{case.title}" for name, case in cases.items()))
         return
     with ExitStack() as servers:
-        bench = Bench(options.corpus, options.repeats, options.quick, servers)
+        bench = Bench(options.corpus, options.quick, servers)
         sizes = [file.stat().st_size for file in bench.corpus.files()]
         corpus = {"identity": bench.corpus.identity(), "files": len(sizes), "mb": round(sum(sizes) / 1e6)}
         results.begin(corpus, environment.machine())
-        for number, (name, case) in enumerate(cases.items(), 1):
-            print(f"[{number}/{len(cases)}] {name}", flush=True)
-            began = time.monotonic()
-            try:
-                figures = case.run(bench)
-            except BenchmarkError as error:
-                figures = {"error": str(error)}
-            wall_s = round(time.monotonic() - began, 1)
-            print(f"  {tables.summary(figures)} ({wall_s} s)", flush=True)
-            origin = {"commit": environment.commit(), "date": datetime.date.today().isoformat(), "wall_s": wall_s}
-            results.record(name, {"title": case.title, **origin, **figures})
+        origin = {"commit": environment.commit(), "date": datetime.date.today().isoformat()}
+        runs: dict[str, list[Figures]] = {name: [] for name in cases}
+        turns = options.repeats or (1 if options.quick else REPEATS)
+        # The cases take turns, so that a machine whose speed drifts treats them alike.
+        for turn in range(turns):
+            bench.first_turn = turn == 0
+            for name in list(runs):
+                print(f"[{turn + 1}/{turns}] {name}", flush=True)
+                try:
+                    runs[name].append(latest := cases[name].run(bench))
+                    figures = medians(runs[name])
+                except BenchmarkError as error:
+                    figures = latest = {"error": str(error)}
+                    del runs[name]
+                print(f"  {tables.summary(latest)}", flush=True)
+                results.record(name, {"title": cases[name].title, **origin, **figures})
 
 
 def report(results: Results, picture: Path) -> None:

@@ -1,8 +1,7 @@
-"""What a case is given: inputs made on first use, and a way to repeat a run."""
+"""What a case is given: its inputs, made on first use."""
 
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
@@ -13,11 +12,8 @@ from benchmarks.inputs import debian, derived, s3, tokenizer_files
 from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
 from benchmarks.measuring.isolation import isolated
-from benchmarks.measuring.timing import medians
-from benchmarks.settings import BATCH_SIZE, DATA, LENGTH, Figures
+from benchmarks.settings import BATCH_SIZE, DATA, LENGTH
 
-REPEATS = 3
-CASE_SECONDS = 25  # without --repeats, a repeat that would end after this is left out
 QUICK_DIVISOR = 24
 
 # Lanes wrap on their own clocks, so a run stops well before the corpus ends. The audit proves that this is enough.
@@ -38,8 +34,9 @@ def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
 
 
 class Bench:
-    def __init__(self, corpus: Path | None, repeats: int | None, quick: bool, servers: ExitStack) -> None:
-        self._repeats, self._quick, self._servers = repeats, quick, servers
+    def __init__(self, corpus: Path | None, quick: bool, servers: ExitStack) -> None:
+        self._quick, self._servers = quick, servers
+        self.first_turn = True
         self.corpus = Corpus(corpus.resolve() if corpus else made(DATA / "corpus", debian.build))
         self.corpus.check()
         if quick:
@@ -71,12 +68,3 @@ class Bench:
         isolated(lambda: s3.upload(port, self.corpus.root))
         os.sync()
         return port
-
-    def repeat(self, work: Callable[[], Figures], run: Callable[[Any], Figures] = isolated) -> Figures:
-        runs: list[Figures] = []
-        began = time.monotonic()
-        for done in range(1, (self._repeats or (1 if self._quick else REPEATS)) + 1):
-            runs.append(run(work))
-            if self._repeats is None and (time.monotonic() - began) * (done + 1) / done > CASE_SECONDS:
-                break
-        return medians(runs)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench
+from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
 from benchmarks.settings import CORES, GPT2, SMOLLM2, Figures
 
 DOCUMENTS_AT_ONCE = 256
 
 
-def parse_and_encode(bench: Bench) -> Figures:
+def parse_and_encode(bench: Bench, cores: int = CORES) -> Figures:
     """orjson and gigatoken in a process for each core. Each takes the largest file that is left."""
     definition = bench.tokenizer(GPT2).folder / "tokenizer.json"
     files = sorted(bench.corpus.files(), key=lambda file: -file.stat().st_size)
@@ -32,14 +33,14 @@ def parse_and_encode(bench: Bench) -> Figures:
                         tokens += len(tokenizer.encode_batch(texts, parallel=False).layout.content)
                 return tokens
 
-            return _on_all_cores(count, files)
+            return _on_cores(cores, count, files)
 
         return timed(build, int)
 
-    return _without_batches(bench.repeat(run))
+    return _without_batches(isolated(run))
 
 
-def _on_all_cores(count: Callable[[Path], int], files: list[Path]) -> Iterator[int]:
+def _on_cores(cores: int, count: Callable[[Path], int], files: list[Path]) -> Iterator[int]:
     taken, counts = multiprocessing.Value("i", 0), multiprocessing.SimpleQueue()
 
     def work() -> None:
@@ -50,7 +51,7 @@ def _on_all_cores(count: Callable[[Path], int], files: list[Path]) -> Iterator[i
                 return
             counts.put(count(files[number]))
 
-    for _ in range(CORES):
+    for _ in range(cores):
         multiprocessing.Process(target=work, daemon=True).start()
     for _ in files:
         yield counts.get()
@@ -67,7 +68,7 @@ def gigatoken_alone(bench: Bench) -> Figures:
         source = gigatoken.JsonlFileSource([str(file) for file in bench.corpus.files()], field="text")
         return (tokenizer.encode_files(whole, parallel=True) for whole in [source])
 
-    return _without_batches(bench.repeat(lambda: timed(build, lambda ids: len(ids.layout.content))))
+    return _without_batches(isolated(lambda: timed(build, lambda ids: len(ids.layout.content))))
 
 
 def smollm2_reference(bench: Bench) -> Figures:
@@ -79,7 +80,7 @@ def smollm2_reference(bench: Bench) -> Figures:
         parts = (texts[start : start + DOCUMENTS_AT_ONCE] for start in range(0, len(texts), DOCUMENTS_AT_ONCE))
         return map(reference.encode_batch_fast, parts)
 
-    return _without_batches(bench.repeat(lambda: timed(build, lambda encodings: sum(map(len, encodings)))))
+    return _without_batches(isolated(lambda: timed(build, lambda encodings: sum(map(len, encodings)))))
 
 
 def _without_batches(figures: Figures) -> Figures:

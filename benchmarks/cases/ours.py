@@ -22,7 +22,8 @@ ITEMS, ITEM_TOKENS = 1000, 64
 
 def _measured(bench: Bench, build: Callable[[], Iterable[Any]], separator: int) -> Figures:
     # The audit has a run of its own, since hashing would slow a timed one.
-    return isolated(lambda: audit(build(), separator)) | bench.repeat(lambda: timed(build))
+    audited = isolated(lambda: audit(build(), separator)) if bench.first_turn else {}
+    return audited | isolated(lambda: timed(build))
 
 
 def loader(
@@ -78,7 +79,7 @@ def smollm2(bench: Bench, accelerate: bool) -> Figures:
     def build() -> sd.Loader:
         return rows(documents(bench.corpus, smol, accelerate=accelerate), steps).loader(BATCH_SIZE, num_workers=CORES)
 
-    return _audited_while_timed(bench, build, smol.eos)
+    return _audited_while_timed(build, smol.eos)
 
 
 def chat(bench: Bench) -> Figures:
@@ -90,10 +91,10 @@ def chat(bench: Bench) -> Figures:
         mix = sd.interleave({name: sd.source(corpus.files(name)) for name in corpus.sources})
         return rows(mix.shuffle(SHUFFLE_BUFFER).chat(smol.folder), steps).loader(BATCH_SIZE, num_workers=CORES)
 
-    return _audited_while_timed(bench, build, smol.eos)
+    return _audited_while_timed(build, smol.eos)
 
 
-def _audited_while_timed(bench: Bench, build: Callable[[], Iterable[Any]], separator: int) -> Figures:
+def _audited_while_timed(build: Callable[[], Iterable[Any]], separator: int) -> Figures:
     """For slow cases, where keeping the batches costs little and another run would cost much."""
 
     def run() -> Figures:
@@ -105,7 +106,7 @@ def _audited_while_timed(bench: Bench, build: Callable[[], Iterable[Any]], separ
 
         return timed(build, keep) | audit(kept, separator)
 
-    return bench.repeat(run)
+    return isolated(run)
 
 
 def token_shards(bench: Bench, workers: int) -> Figures:

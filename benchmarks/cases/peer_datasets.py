@@ -15,6 +15,7 @@ from transformers import default_data_collator
 from benchmarks.bench import Bench
 from benchmarks.inputs import derived
 from benchmarks.inputs.corpus import Corpus, keeps
+from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
 from benchmarks.settings import BATCH_SIZE, CORES, GPT2, LENGTH, SHUFFLE_BUFFER, SMOLLM2, Figures
 
@@ -58,7 +59,7 @@ def usual(bench: Bench) -> Figures:
         packed = mix.map(tokenize, batched=True, remove_columns="text").map(group, batched=True)
         return DataLoader(packed, BATCH_SIZE, num_workers=CORES, collate_fn=default_data_collator)
 
-    return bench.repeat(lambda: timed(build))
+    return isolated(lambda: timed(build))
 
 
 def _kept(source: str, texts: list[str]) -> list[bool]:
@@ -100,7 +101,7 @@ def tuned(bench: Bench) -> Figures:
 
         return _tuned(corpus, _texts(corpus), "text", encode)
 
-    return bench.repeat(lambda: timed(build))
+    return isolated(lambda: timed(build))
 
 
 def with_gigatoken(bench: Bench) -> Figures:
@@ -117,7 +118,7 @@ def with_gigatoken(bench: Bench) -> Figures:
 
         return _tuned(bench.corpus, _texts(bench.corpus), "text", encode)
 
-    return bench.repeat(lambda: timed(build))
+    return isolated(lambda: timed(build))
 
 
 def chat(bench: Bench) -> Figures:
@@ -133,4 +134,4 @@ def chat(bench: Bench) -> Figures:
 
         return _tuned(corpus, [_stream(corpus, name) for name in corpus.sources], "messages", encode)
 
-    return bench.repeat(lambda: timed(build))
+    return isolated(lambda: timed(build))

@@ -15,6 +15,7 @@ from benchmarks.bench import Bench
 from benchmarks.inputs import derived
 from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
+from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
 from benchmarks.settings import BATCH_SIZE, CORES, GPT2, LENGTH, Figures
 
@@ -63,7 +64,7 @@ def shards(bench: Bench, workers: int) -> Figures:
 
         return timed(build)
 
-    return bench.repeat(run) | {"conversion_s": float((folder / "seconds").read_text())}
+    return isolated(run) | {"conversion_s": float((folder / "seconds").read_text())}
 
 
 def _for_a_model(loader: DataLoader[Any]) -> Iterator[Any]:

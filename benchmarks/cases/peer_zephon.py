@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.inputs.corpus import keeps
+from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
 from benchmarks.settings import BATCH_SIZE, GPT2, LENGTH, Figures
 
@@ -52,4 +53,4 @@ def tuned(bench: Bench, runner: str, parallelism: int) -> Figures:
 
         return timed(build)
 
-    return bench.repeat(run)
+    return isolated(run)

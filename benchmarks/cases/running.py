@@ -41,19 +41,19 @@ def waiting(bench: Bench) -> Figures:
             "longest_wait_s": max(waits[1:]),
         }
 
-    return bench.repeat(run)
+    return isolated(run)
 
 
-def memory(bench: Bench, copies: int | None) -> Figures:
+def memory(bench: Bench, copies: int | None, part: float = 1) -> Figures:
     gpt2, corpus = bench.tokenizer(GPT2), bench.corpus
     if copies:
         corpus = Corpus(bench.made(f"new-words-{copies}x", derived.with_new_words, corpus, copies))
-    steps = bench.steps(corpus, gpt2)
+    steps = int(bench.steps(corpus, gpt2) * part)
 
     def run() -> Figures:
         return audit(rows(documents(corpus, gpt2), steps).loader(BATCH_SIZE, num_workers=CORES), gpt2.eos)
 
-    return bench.repeat(run, with_memory)
+    return with_memory(run)
 
 
 def resume(bench: Bench, layout: str) -> Figures:
@@ -86,12 +86,9 @@ def resume(bench: Bench, layout: str) -> Figures:
             raise BenchmarkError(f"the batch after resuming at {percent}% is not the one that was due")
         return seconds
 
-    def both() -> Figures:
-        return {"at_10_s": isolated(lambda: resumed(10)), "at_90_s": isolated(lambda: resumed(90))}
-
     saved = isolated(checkpoints)
     state_kb = max(len(state) for state, _ in saved.values()) / 1e3
-    return bench.repeat(both, lambda work: work()) | {"state_kb": state_kb}
+    return {"at_10_s": isolated(lambda: resumed(10)), "at_90_s": isolated(lambda: resumed(90)), "state_kb": state_kb}
 
 
 def _digest(batch: Any) -> str:

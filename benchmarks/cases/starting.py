@@ -6,7 +6,7 @@ import streamdata as sd
 from benchmarks.bench import Bench
 from benchmarks.cases.pipeline import documents, rows
 from benchmarks.inputs import derived
-from benchmarks.measuring.isolation import with_memory
+from benchmarks.measuring.isolation import isolated, with_memory
 from benchmarks.settings import BATCH_SIZE, CORES, GPT2, LENGTH, SHUFFLE_BUFFER, Figures
 
 FILES, STEPS = 100_000, 500
@@ -27,7 +27,7 @@ def many_files(bench: Bench) -> Figures:
         next(batches)
         return {"files": files, "listing_s": listed - began, "after_listing_s": perf_counter() - listed}
 
-    return bench.repeat(run)
+    return isolated(run)
 
 
 def planning(bench: Bench) -> Figures:
@@ -42,4 +42,4 @@ def planning(bench: Bench) -> Figures:
         insertions = len(stream.steps(PLANNED_STEPS, global_batch_size=PLANNED_BATCH).ledger())
         return {"insertions": insertions, "total_s": perf_counter() - began}
 
-    return bench.repeat(run, with_memory)
+    return with_memory(run)

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.bench import Bench
 from benchmarks.inputs import derived
 from benchmarks.inputs.corpus import Corpus, records
-from benchmarks.measuring.isolation import with_memory
+from benchmarks.measuring.isolation import isolated, with_memory
 from benchmarks.settings import Figures
 
 OPENED, ENCODED, AT_ONCE = 1_000_000, 10_000, 256
@@ -42,7 +42,7 @@ def opening(bench: Bench) -> Figures:
         dataset[len(dataset) - 1]
         return {"conversations": len(dataset), "total_s": perf_counter() - began}
 
-    return bench.repeat(run, with_memory)
+    return with_memory(run)
 
 
 def encoding(bench: Bench) -> Figures:
@@ -66,7 +66,7 @@ def encoding(bench: Bench) -> Figures:
             "one_by_one_s": _seconds(tokenizer.encode_conversation, histories),
         }
 
-    return bench.repeat(run)
+    return isolated(run)
 
 
 def _text(content: Any) -> str:

@@ -37,4 +37,5 @@ def timed(build: Callable[[], Iterable[Any]], size: Callable[[Any], int] = token
 
 def medians(runs: list[Figures]) -> Figures:
     numbers = [key for key, value in runs[0].items() if isinstance(value, float)]
-    return runs[0] | {key: statistics.median(run[key] for run in runs) for key in numbers} | {"runs": runs}
+    middle = {key: statistics.median(run[key] for run in runs if key in run) for key in numbers}
+    return runs[0] | middle | {"runs": runs}

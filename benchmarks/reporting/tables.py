@@ -10,7 +10,7 @@ from benchmarks.reporting.results import Results
 from benchmarks.reporting.targets import judged
 from benchmarks.settings import Figures
 
-_BOOKKEEPING = {"title", "runs", "commit", "date", "wall_s", "first_digest"}
+_BOOKKEEPING = {"title", "runs", "commit", "date", "first_digest"}
 
 
 class Table(NamedTuple):
