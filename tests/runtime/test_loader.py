@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import threading
 from collections import Counter
 from itertools import islice
 
@@ -153,6 +154,39 @@ def test_collate_fn_and_drop_last(tmp_path):
     assert Counter(sd.source(tmp_path).loader(4, collate_fn=len, drop_last=True)) == {4: 2}
 
 
+def test_collate_fn_draws_from_the_trainings_random_state_one_batch_at_a_time(rows):
+    torch.manual_seed(0)
+    expected = [torch.rand(1).item() for _ in range(20)]
+    torch.manual_seed(0)
+    batches = islice(rows.loader(2, collate_fn=lambda _: torch.rand(1).item()), 10)
+    assert [number for drawn in batches for number in (drawn, torch.rand(1).item())] == expected
+
+
+@pytest.mark.parametrize("iterate", [iter, lambda stream: stream.loader(2)])
+def test_changing_a_tensor_changes_no_other(rows, iterate):
+    expected, seen = rows_of(rows), []
+    for batch in iterate(rows):
+        batch["labels"].fill_(-7)
+        seen += batch["input_ids"].view(-1, 32).tolist()
+        batch["input_ids"].fill_(-7)
+    assert seen == expected
+
+
+def test_workers_can_start_while_another_loader_is_tokenizing(tmp_path):
+    write_shards(tmp_path, 2000, files=4)
+    stream = sd.source(tmp_path).tokenize("openai-community/gpt2").pack(2048)
+    expected = batch_rows(stream.loader(4))
+    for _ in islice(stream.steps(10**6, global_batch_size=64).loader(64), 4):
+        assert batch_rows(stream.loader(4, num_workers=1)) == expected
+
+
+def test_a_record_that_a_worker_cannot_send_is_an_error(tmp_path):
+    write_shards(tmp_path, 3)
+    loader = sd.source(tmp_path).map(lambda record: {"lock": threading.Lock()}).loader(num_workers=1)
+    with pytest.raises(RuntimeError, match="cannot pickle"):
+        list(loader)
+
+
 def test_a_workers_error_arrives_with_its_message(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "fine"}\n{"text": broken}\n')
     with pytest.raises(sd.DataError, match=r"a.jsonl, line 2: invalid JSON"):
@@ -190,6 +224,20 @@ def test_a_killed_worker_ends_the_run(rows):
             pass
     batches.close()
     assert all_gone(workers)
+
+
+def test_a_worker_does_not_run_the_jobs_signal_handler(rows, tmp_path):
+    usual = signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "saved").touch())
+    try:
+        before = psutil.Process().children()
+        batches = iter(rows.steps(10**6, global_batch_size=8).loader(8, num_workers=1))
+        next(batches)
+        workers_of(psutil.Process(), before)[0].terminate()
+        with pytest.raises(RuntimeError, match="worker"):
+            list(batches)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert not (tmp_path / "saved").exists()
 
 
 STUCK = """

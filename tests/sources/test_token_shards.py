@@ -141,3 +141,16 @@ def test_ids_that_begin_like_gzip_are_ids(tmp_path):
 def test_a_bad_record_of_ids_can_be_skipped_without_its_neighbours(tmp_path):
     path = put(tmp_path / "a.parquet", as_parquet([{"input_ids": ids} for ids in ([1], [None, 2], None, [], [3])]))
     assert rows_of(tokens(path, on_error="skip")) == [[1], [3]]
+
+
+def test_narrow_and_wide_shards_mix_and_take_wide_insertions(tmp_path):
+    narrow, wide = np.arange(65_000, 65_480).reshape(-1, 8), np.arange(70_000, 70_480).reshape(-1, 8)
+    put(tmp_path / "narrow.npy", as_npy(narrow.astype("u2")))
+    put(tmp_path / "wide.npy", as_npy(wide.astype("u4")))
+    put(tmp_path / "items.jsonl", as_jsonl([{"tokens": [90_000, 90_001], "position": 3}]))
+    inputs = {name: sd.source(tmp_path / f"{name}.npy", format="tokens") for name in ("narrow", "wide")}
+    assert sorted(rows_of(sd.interleave(inputs).shuffle(buffer=16).pack(8))) == narrow.tolist() + wide.tolist()
+
+    experiment = {"type": "add-tokens-from-file", "file": tmp_path / "items.jsonl", "mode": "explicit"}
+    narrow[0, 3:5] = 90_000, 90_001
+    assert rows_of(inputs["narrow"].pack(8).inject(experiment)) == narrow.tolist()
