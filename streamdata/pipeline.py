@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 from streamdata.core.chunks import Record
-from streamdata.core.errors import ConfigError, did_you_mean
-from streamdata.core.options import KeyPath, OptionError, Options
+from streamdata.core.errors import ConfigError
+from streamdata.core.options import OptionError, Options
 from streamdata.core.stage import Kind, Stage
 from streamdata.insertion.contents import Declared
 from streamdata.insertion.experiments import InjectOptions
 from streamdata.insertion.ledger import Ledger
 from streamdata.runtime import rewriting
-from streamdata.runtime.run import Run, Steps, tokenizers_in
+from streamdata.runtime.run import Run, Steps
 from streamdata.runtime.sharding import Shard
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.items import locate_items
@@ -30,13 +30,13 @@ from streamdata.transforms.format import Format, FormatOptions
 from streamdata.transforms.functions import FlatMap, FunctionOptions, Keep, Map
 from streamdata.transforms.holdout import Holdout, HoldoutOptions
 from streamdata.transforms.interleave import Interleave, InterleaveOptions
+from streamdata.transforms.mixes import check_same_meaning, mix_of
 from streamdata.transforms.multiply import Multiply, MultiplyOptions
 from streamdata.transforms.pack import BestFit, Pack, PackOptions, Pad, PadOptions
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
 from streamdata.transforms.take import Sample, Take, TakeOptions
 from streamdata.transforms.tokenize import Tokenize, TokenizeOptions, separator_ids
 from streamdata.transforms.tool_calls import ToolCalls, ToolCallsOptions
-from streamdata.transforms.weighted import Weighted
 
 _ORDER = (
     "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; steps; "
@@ -81,8 +81,8 @@ class Pipeline:
         stages = tuple(inputs[name]._run.root for name in names)
         if len({stage.kind for stage in stages}) > 1:
             raise ConfigError("interleave: some inputs are tokenized and some are not. Tokenize all, or the mix.")
-        mix = _mix(names, stages, checked)
-        _check_same_meaning(mix)
+        mix = mix_of(names, stages, checked)
+        check_same_meaning(mix)
         seeds = {inputs[name]._run.given_seed for name in names} - {None}
         if len(seeds) > 1:
             raise ConfigError("interleave: the inputs have different seeds. A stream has one: set it on the mix.")
@@ -273,35 +273,6 @@ class Pipeline:
         if any(isinstance(earlier, ToolCalls) for earlier in stage.walk()):
             raise ConfigError(f"{name} cannot follow tool_calls, whose loader() pads each batch itself. Remove it.")
         return stage
-
-
-def _mix(names: tuple[str, ...], stages: tuple[Stage, ...], options: InterleaveOptions) -> Interleave:
-    if options.weights is None:
-        for name, stage in zip(names, stages, strict=True):
-            if len(names) > 1 and not stage.paced:
-                raise ConfigError(
-                    f"interleave: the size of '{name}' is unknown, so it cannot be spread evenly. "
-                    "Give it take(n), or give the mix weights."
-                )
-        return Interleave(names, stages)
-    faults: list[tuple[KeyPath, str]] = [
-        (("weights", n), f"no such input. {did_you_mean(n, names)}") for n in options.weights if n not in names
-    ]
-    faults += [(("weights",), f"'{name}' has no weight. Give it one.") for name in names if name not in options.weights]
-    if faults:
-        raise OptionError("interleave", faults)
-    return Weighted(names, stages, options)
-
-
-def _check_same_meaning(mix: Interleave) -> None:
-    """An id must stand for the same token, or the same tool, in every input."""
-    tokenizers = set(tokenizers_in(mix))
-    if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
-        listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
-        raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
-    tools = ({tuple(s.tool_names) for s in stage.walk() if isinstance(s, ToolCalls)} for stage in mix.inputs)
-    if len(set(map(frozenset, tools))) > 1:
-        raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")
 
 
 def _unused_name(file: str, taken: set[str]) -> str:

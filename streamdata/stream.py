@@ -11,7 +11,8 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.iteration import StreamIterator, called_by_accelerate, iterate
-from streamdata.runtime.loader import Loader, LoaderOptions, checked_epoch
+from streamdata.runtime.loader import Loader, checked_epoch
+from streamdata.runtime.preparing import LoaderOptions
 from streamdata.runtime.sharding import Shard, Tail, check_layout
 
 if TYPE_CHECKING:

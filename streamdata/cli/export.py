@@ -12,7 +12,7 @@ _WHERE = "A .jsonl, .parquet or .npy file, or a folder for shards; on disk or S3
 def export(
     config: Config,
     destination: Annotated[str | None, typer.Argument(help=_WHERE)] = None,
-    out: Annotated[str | None, typer.Option(help="The same as DESTINATION.")] = None,
+    out: Annotated[str | None, typer.Option(help="The destination, spelled as `plan` has it.")] = None,
     before: Annotated[
         Literal["tokenize", "chat", "pack"] | None, typer.Option(help="Write one epoch as it is before this stage.")
     ] = None,

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from streamdata.core.errors import ConfigError
-from streamdata.sources.formats.content import encoding_of
+from streamdata.sources.formats.encodings import encoding_of
 from streamdata.sources.options import SourceOptions
 
 MAX_BYTES = 8 << 20

@@ -68,7 +68,8 @@ class Scope:
         """Stop at a bad record, or count it if its source says `on_error: skip`."""
         limit = self.lane.origins[int(tag["source"])].max_skipped
         if limit is None:
-            raise DataError(f"{self.locate(tag)}: {message} To count and pass over bad records, set on_error: skip.")
+            offer = " To count and pass over bad records, set on_error: skip." if self.lane.may_skip else ""
+            raise DataError(f"{self.locate(tag)}: {message}{offer}")
         skipped = self.lane.skipped.setdefault(int(tag["source"]), set())
         skipped.add((int(tag["group"]), int(tag["index"])))  # met again on the next pass, it is no new fault
         if len(skipped) > limit:
@@ -90,8 +91,8 @@ class Cursor:
 
     def __init__(self, stage: Stage, lane: Lane, state: State = None) -> None:
         state = state or {}
-        self._scope = Scope(lane, state.get("counts", {}))
-        self._output = stage.run(self._scope, state.get("anchor"))
+        self.scope = Scope(lane, state.get("counts", {}))
+        self._output = stage.run(self.scope, state.get("anchor"))
         self._ended: bool = state.get("ended", False)
         self._failure: Exception | None = None
         self._buffer: Any = None
@@ -103,17 +104,7 @@ class Cursor:
 
     def peek(self) -> Any:
         """What lies ahead: at least one item, or None at the end."""
-        return self._buffer if self._buffer is not None else self.extend()
-
-    def extend(self) -> Any:
-        """What lies ahead, with at least one item more than before; None if there is no more."""
-        if self._failure is not None:
-            raise self._failure
-        while not self._ended:
-            if (chunk := self._pull()) is not None:
-                self._buffer = chunk if self._buffer is None else join([self._buffer, chunk])
-                return self._buffer
-        return None
+        return self._buffer if self._buffer is not None else self._extend()
 
     def look_ahead(self, nbytes: int) -> Any:
         """`peek`, but with about `nbytes` in hand if a few more chunks bring that many."""
@@ -122,7 +113,7 @@ class Cursor:
             if self._ended or self._failure or len(self._buffer) >= CHUNK_ITEMS or self._buffer.nbytes >= nbytes:
                 break
             try:
-                self.extend()
+                self._extend()
             except Exception as error:
                 # Raised once the items before it are gone: looking ahead must not decide whether a run fails.
                 self._failure = error
@@ -162,13 +153,23 @@ class Cursor:
 
     def totals(self) -> Counts:
         """The counts of this stage and all that feed it, as far as they have read."""
-        return self._scope.totals()
+        return self.scope.totals()
 
     def close(self) -> None:
         self._output.close()
 
+    def _extend(self) -> Any:
+        """What lies ahead, with at least one item more than before; None if there is no more."""
+        if self._failure is not None:
+            raise self._failure
+        while not self._ended:
+            if (chunk := self._pull()) is not None:
+                self._buffer = chunk if self._buffer is None else join([self._buffer, chunk])
+                return self._buffer
+        return None
+
     def _pull(self) -> Any:
-        if self._scope.lane.stopped.is_set():
+        if self.scope.lane.stopped.is_set():
             raise Stopped
         found = next(self._output, None)
         if found is None:
@@ -179,7 +180,7 @@ class Cursor:
                 )
             self._ended = True
         elif isinstance(found, Anchor):
-            self._anchors.append((self._produced, found.state, dict(self._scope.counts)))
+            self._anchors.append((self._produced, found.state, dict(self.scope.counts)))
             self._forget_passed_anchors()
         else:
             passed = max(0, self._position - self._produced)

@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, Rows, by_field, splice, view_of
+from streamdata.core.chunks import IGNORED_LABEL, Rows, by_field
+from streamdata.core.ragged import Ids, Indices, splice, view_of
 
 
 @dataclass(frozen=True)

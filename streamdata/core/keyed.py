@@ -38,10 +38,6 @@ def draw(key: int | NDArray[np.uint64], counters: ArrayLike) -> NDArray[np.uint6
     return bits
 
 
-def unit_interval(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
-    return (bits >> np.uint64(11)).astype(np.float64) / (1 << 53)
-
-
 def permutation(key: int, size: int) -> NDArray[np.int64]:
     return np.argsort(draw(key, np.arange(size)), kind="stable")
 

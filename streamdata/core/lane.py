@@ -44,6 +44,7 @@ class Lane:
     open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
     columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
     counted: bool = True  # False where another lane reads, and counts, the very same records
+    may_skip: bool = True  # False for files that are read without an `on_error` to set
     notices: Notices = field(default_factory=Notices)
     skipped: dict[int, set[tuple[int, int]]] = field(default_factory=dict)  # bad records, by source
     stopped: threading.Event = field(default_factory=threading.Event)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdata.core.chunks import Indices, Items, pool
+from streamdata.core.chunks import Items, pool
 from streamdata.core.cursor import CHUNK_BYTES, Cursor, Scope
+from streamdata.core.ragged import Indices
 from streamdata.core.stage import Anchor, Output, Stage, State
 
 LAST_DUE = 1 - 2.0**-20  # a pass ends before 1, where the next one begins

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from streamdata.core.chunks import Ids, Indices, offsets_of
 from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.log import warn
+from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.insertion.experiments import LAST_POSITION, Experiment, Explicit, Random
 from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.sources.formats.shaping import as_ids, missing_column

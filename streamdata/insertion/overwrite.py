@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import Ids, Indices, Rows
+from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
+from streamdata.core.ragged import Ids, Indices
 from streamdata.insertion.plan import Plan
 
 

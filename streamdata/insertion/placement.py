@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamdata.core.chunks import Indices
 from streamdata.core.keyed import draw
+from streamdata.core.ragged import Indices
 
 # After this many blind draws the range is crowded, and the rest draw among the gaps that are left.
 _BLIND_ATTEMPTS = 24

@@ -14,7 +14,7 @@ from streamdata.core.lane import Lane
 from streamdata.core.stage import Stage
 from streamdata.inspection.replaying import Progress
 from streamdata.runtime import rewriting
-from streamdata.runtime.counts import by_source
+from streamdata.runtime.counts import by_source, kept
 from streamdata.runtime.lanes import Deliveries
 from streamdata.runtime.run import Run, Steps
 from streamdata.sources.source import Source
@@ -126,10 +126,9 @@ def _tally(items: Records | Documents, measure: _Measure) -> None:
 def _scaled_counts(run: Run, measure: _Measure) -> Counts:
     """What was read, scaled for each source as its deliveries were."""
     counts = {key: float(round(amount)) for key, amount in measure.delivered.items()}
-    for label, seen in zip(run.sources, by_source(run, measure.read, run.lanes).values(), strict=True):
-        prefix = f"{label.number}:"
-        kept = seen["records"] + measure.read.get(f"{prefix}added", 0) - sum(seen["drops"].values())
-        scale = max(1, counts.get(f"{prefix}delivered", 0) / kept) if measure.estimated and kept > 0 else 1
+    for source in run.sources:
+        prefix, due = f"{source.number}:", kept(source.number, measure.read)
+        scale = max(1, counts.get(f"{prefix}delivered", 0) / due) if measure.estimated and due > 0 else 1
         for key, amount in measure.read.items():
             if key.startswith(prefix):
                 counts[key] = amount * scale if key.endswith(":passes") else round(amount * scale)

@@ -8,6 +8,12 @@ from streamdata.runtime.run import Run
 SourceStats = dict[str, dict[str, Any]]
 
 
+def kept(source: int, counts: Counts) -> float:
+    """How many of the records read so far have been, or will be, delivered."""
+    dropped = sum(amount for key, amount in counts.items() if key.startswith(f"{source}:drop:"))
+    return counts.get(f"{source}:records", 0) + counts.get(f"{source}:added", 0) - dropped
+
+
 def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
     stats = {}
     for source in run.sources:
@@ -18,9 +24,9 @@ def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
             for kind in ("drop:", "repair:")
         )
         records, delivered = int(own.get("records", 0)), int(own.get("delivered", 0))
-        kept = records + own.get("added", 0) - sum(drops.values())
+        due = kept(source.number, counts)
         # Reading runs ahead of delivery by a shuffle window, which for a small source is whole passes.
-        passes = own.get("passes", 0) * run.lanes / lanes_seen * (min(1, delivered / kept) if kept > 0 else 1)
+        passes = own.get("passes", 0) * run.lanes / lanes_seen * (min(1, delivered / due) if due > 0 else 1)
         stats[source.label] = {
             "records": records,
             "delivered": delivered,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Documents, Indices, Rows, join
+from streamdata.core.chunks import IGNORED_LABEL, Documents, Rows, join
 from streamdata.core.cursor import Counts, add_counts
 from streamdata.core.dense import Dense
+from streamdata.core.ragged import Indices
 from streamdata.core.stage import State
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.run import Run

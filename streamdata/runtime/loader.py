@@ -1,27 +1,24 @@
 """The loader: batches from background workers, with a state as of the last batch handed out."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import chain
-from multiprocessing.context import BaseContext
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from pydantic import Field, InstanceOf
+from pydantic import Field
 
 from streamdata.core.background import Prefetch
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.options import Options
-from streamdata.insertion.overwrite import Written
 from streamdata.runtime import state as states
 from streamdata.runtime.audit import AuditLog
-from streamdata.runtime.batches import as_batch, as_items, rows_at_once, without_padding
 from streamdata.runtime.counts import SourceStats, by_source
 from streamdata.runtime.feed import Feed, Place
 from streamdata.runtime.lanes import Position, Round
+from streamdata.runtime.preparing import LoaderOptions, prepared
 from streamdata.runtime.replay import replay
 from streamdata.runtime.rounds import threaded_rounds
 from streamdata.runtime.run import Run
@@ -30,18 +27,6 @@ from streamdata.runtime.workers import worker_rounds
 from streamdata.transforms.pack import Pad
 
 _GROUPS_AHEAD = 2
-
-
-class LoaderOptions(Options):
-    batch_size: int = Field(1, ge=1)
-    num_workers: int = Field(0, ge=0)
-    prefetch_factor: int = Field(2, ge=1)
-    pin_memory: bool = False
-    drop_last: bool = False
-    padding_free: bool = False
-    collate_fn: Callable[[list[Any]], Any] | None = None
-    audit: str | os.PathLike[str] | None = None
-    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | InstanceOf[BaseContext] | None = None
 
 
 class _Epoch(Options):
@@ -111,7 +96,7 @@ class Loader:
             if audit:
                 running.enter_context(closing(audit))
             feed = Feed(run, shard, start, running.enter_context(self._rounds(start)))
-            ahead = running.enter_context(closing(Prefetch(_prepared(feed, run, options), _GROUPS_AHEAD)))
+            ahead = running.enter_context(closing(Prefetch(prepared(feed, run, options), _GROUPS_AHEAD)))
             for content, written, place, batch in chain.from_iterable(ahead):
                 row, self._place = self._place.row, place
                 if content is None:
@@ -196,26 +181,3 @@ class Loader:
     def _move(self, position: Position) -> None:
         self._running.close()
         self._start, self._place, self._running = position, Place.at(position), ExitStack()
-
-
-class _Prepared(NamedTuple):
-    content: Any  # None after the last batch, where the place has the final counts
-    written: list[Written]
-    place: Place
-    batch: Any  # for a `collate_fn`, its items
-
-
-def _prepared(feed: Feed, run: Run, options: LoaderOptions) -> Iterator[list[_Prepared]]:
-    """Batches in small groups, since passing one between threads costs about as much as making it."""
-    size, group = options.batch_size, []
-    most = max(1, rows_at_once(run) // size)
-    while (content := feed.take(size)) is not None:
-        if options.collate_fn is not None:
-            batch: Any = as_items(content, run)
-        else:
-            batch = without_padding(content) if options.padding_free else as_batch(content, run)
-        group.append(_Prepared(content, feed.written, feed.place, batch))
-        if len(group) == most or feed.in_hand < size:
-            yield group
-            group = []
-    yield [_Prepared(None, [], feed.place, None)]

@@ -8,21 +8,24 @@ from typing import Any
 
 from pydantic import Field
 
-from streamdata.core.chunks import Indices, Rows
+from streamdata.core.chunks import Rows
 from streamdata.core.cursor import Cursor
 from streamdata.core.dense import Dense
 from streamdata.core.errors import ConfigError
 from streamdata.core.lane import Lane
 from streamdata.core.log import Notices
 from streamdata.core.options import Options
+from streamdata.core.ragged import Indices
 from streamdata.core.stage import Stage, State
 from streamdata.insertion.contents import Declared
 from streamdata.insertion.overwrite import Written, write_insertions
-from streamdata.insertion.plan import Geometry, Plan, make_plan
+from streamdata.insertion.plan import Geometry, Plan
+from streamdata.insertion.planner import make_plan
 from streamdata.runtime import rewriting
 from streamdata.sources.source import Source
 from streamdata.tokenization.base import Tokenizer
 from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.mixes import tokenizers_in
 from streamdata.transforms.pack import MakeRows, Pad
 from streamdata.transforms.weighted import Clock, Weighted
 
@@ -38,10 +41,6 @@ class Steps(Options):
     @property
     def rows(self) -> int:
         return self.num_steps * self.global_batch_size
-
-
-def tokenizers_in(root: Stage) -> list[Tokenizer]:
-    return [tokenizer for stage in root.walk() if (tokenizer := getattr(stage, "tokenizer", None)) is not None]
 
 
 @dataclass(frozen=True, eq=False)

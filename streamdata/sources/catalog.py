@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from streamdata.core.chunks import Indices
 from streamdata.core.errors import ConfigError
 from streamdata.core.per_process import PerProcess
+from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.formats.base import Layout, Reading
 from streamdata.sources.formats.detect import open_layout

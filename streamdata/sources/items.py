@@ -1,12 +1,12 @@
 """Reads a side file whole, such as insertions or a list of terms, in any format and from any place."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from streamdata.core.chunks import Record
+from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Cursor
-from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.location import Location
@@ -30,12 +30,13 @@ def locate_items(path: Any, **options: Any) -> Location:
 
 def read_items(path: Any) -> Iterator[Item]:
     source = Source(path if isinstance(path, Location) else locate_items(path))
-    cursor = Cursor(source, Lane(seed=0, origins=[source]))
-    try:
+    for chunk in read_whole(source):
+        for tag, place, record in zip(chunk.tags, chunk.tags["place"].tolist(), chunk.records, strict=True):
+            yield Item(record, abs(place), partial(source.locate, tag))
+
+
+def read_whole(source: Source) -> Iterator[Records]:
+    """Every record in file order. A bad one is an error."""
+    with closing(Cursor(source, Lane(seed=0, origins=[source], may_skip=False))) as cursor:
         while (chunk := cursor.next()) is not None:
-            for tag, place, record in zip(chunk.tags, chunk.tags["place"].tolist(), chunk.records, strict=True):
-                yield Item(record, abs(place), partial(source.locate, tag))
-    except DataError as error:
-        raise DataError(str(error).partition(" To count and pass over")[0]) from None  # these files cannot skip
-    finally:
-        cursor.close()
+            yield chunk

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdata.core.background import Prefetch, flat_ahead
-from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, offsets_of, pick_tags
+from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, pick_tags
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError, StateError
 from streamdata.core.keyed import POINTS, draw, golden_points, make_key
 from streamdata.core.merge import LAST_DUE
+from streamdata.core.ragged import offsets_of
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
 from streamdata.sources.formats.base import Batch, Layout, UnreadableError
 from streamdata.sources.formats.shaping import shape

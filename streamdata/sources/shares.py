@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import Indices, offsets_of
 from streamdata.core.keyed import POINTS, draw, permutation
+from streamdata.core.ragged import Indices, offsets_of
 
 
 class UnitShare(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from streamdata.core.chunks import Ids, Indices, offsets_of, splice, view_of
 from streamdata.core.errors import ConfigError
+from streamdata.core.ragged import Ids, Indices, offsets_of, splice, view_of
 
 Span = tuple[int, int]
 

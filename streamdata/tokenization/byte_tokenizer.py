@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamdata.core.chunks import offsets_of
+from streamdata.core.ragged import offsets_of
 from streamdata.tokenization.base import Encoded, Tokenizer
 
 EOS, EOS_ID = "<eos>", 256

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Ids
+from streamdata.core.chunks import IGNORED_LABEL
+from streamdata.core.ragged import Ids
 from streamdata.tokenization.answer_spans import AnswerFinder, unused_characters
 from streamdata.tokenization.base import Encoded, Span, Tokenizer, cover_by_prefixes
 from streamdata.tokenization.chat_template import GEMMA_END, ChatTemplate, has_gemma_markers

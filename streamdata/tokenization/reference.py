@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from streamdata.core.chunks import Ids
 from streamdata.core.errors import ConfigError
+from streamdata.core.ragged import Ids
 from streamdata.tokenization.accelerated import Accelerated, choose_accelerator
 from streamdata.tokenization.base import Encoded, Span, Tokenizer
 

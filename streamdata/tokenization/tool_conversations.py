@@ -1,7 +1,6 @@
 """Conversations with tool calls to ids and role ids. The indexed and the streaming form share this encoder."""
 
 import json
-import re
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,9 +12,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from streamdata.core.background import available_cores
-from streamdata.core.chunks import Ids, Indices
 from streamdata.core.errors import ConfigError, DataError, did_you_mean
 from streamdata.core.options import Options
+from streamdata.core.ragged import Ids, Indices
+from streamdata.core.surrogates import SURROGATE_ERRORS, mend_surrogates
 from streamdata.tokenization.base import Tokenizer
 
 RESERVED = ("<pad>", "<unk>", "<bos>", "<eos>")  # ids 0 to 3
@@ -45,7 +45,6 @@ _ROLE_OF |= dict.fromkeys(("<tool_name>", "<tool_args>"), ROLE_IDS["tool_call"])
 _FEWEST_FOR_THREADS = 32
 _RECURRING = frozenset({"<system>", "<tool_name>"})  # the ids of the texts after these are kept
 _MOST_RECURRING = 256
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # What json.dumps(ensure_ascii=False) builds anew for every value, which takes longer than writing a small one.
 _json_pieces = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
@@ -173,14 +172,14 @@ class ConversationEncoder:
         ids_of = self._native if self._has_native else self._processor.encode
         try:
             return self._lay_out(parts, ids_of, limit, truncate)
-        except (UnicodeError, TypeError, RuntimeError):  # each release's way of refusing half a surrogate pair
-            mended = [_SURROGATE.sub("\ufffd", part) for part in parts]
+        except SURROGATE_ERRORS:
+            mended = list(map(mend_surrogates, parts))
             return self._lay_out(mended, ids_of, limit, truncate)._replace(mended=True)
 
     def encode_each(self, conversations: Sequence[Parts], limit: int | None, truncate: Truncate) -> list[Conversation]:
         if len(conversations) >= _FEWEST_FOR_THREADS and (cores := available_cores()) > 1:
             texts = list(dict.fromkeys(chain.from_iterable(parts[1::2] for parts in conversations)))
-            with suppress(UnicodeError, TypeError, RuntimeError):  # `encode_one` finds the text, and mends it
+            with suppress(*SURROGATE_ERRORS):  # `encode_one` finds the text, and mends it
                 ids = dict(zip(texts, self._processor.encode(texts, num_threads=cores), strict=True))
                 return [self._lay_out(parts, ids.__getitem__, limit, truncate) for parts in conversations]
         return [self.encode_one(parts, limit, truncate) for parts in conversations]

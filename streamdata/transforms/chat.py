@@ -12,13 +12,14 @@ from pydantic import Field
 from streamdata.core.chunks import Documents, Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import Stage
+from streamdata.core.surrogates import SURROGATE_ERRORS
 from streamdata.tokenization.base import Tokenizer
 from streamdata.tokenization.chat import ChatEncoder, Rendered
 from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
 from streamdata.tokenization.conversations import BadConversationError, read_conversation
 from streamdata.tokenization.turn_layout import UncertainMaskError
 from streamdata.transforms.columns import without_surrogates
-from streamdata.transforms.tokenize import SURROGATE_ERRORS, Encode, TokenizerOptions
+from streamdata.transforms.tokenize import Encode, TokenizerOptions
 
 
 class ChatOptions(TokenizerOptions):

@@ -1,14 +1,11 @@
 """Reading a column of text, with a clear word on the records that lack it."""
 
-import re
-
 import numpy as np
 
 from streamdata.core.chunks import Records
 from streamdata.core.cursor import Scope
+from streamdata.core.surrogates import mend_surrogates
 from streamdata.sources.formats.shaping import missing_column
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def with_column(later: frozenset[str] | None, *columns: str) -> frozenset[str] | None:
@@ -33,6 +30,6 @@ def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[s
 
 def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:
     """Files are mended as they are read; this is for text that a function or a `datasets` object made."""
-    mended = [_SURROGATE.sub("\ufffd", text) for text in texts]
+    mended = list(map(mend_surrogates, texts))
     scope.count_each(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "repair:lone_surrogate")
     return mended

@@ -5,9 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Documents, gather, offsets_of
+from streamdata.core.chunks import IGNORED_LABEL, Documents
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError
+from streamdata.core.ragged import gather, offsets_of
 from streamdata.core.stage import Output, PerItem, State
 
 Overflow = Literal["drop", "truncate", "error", "split"]

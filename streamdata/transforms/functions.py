@@ -12,11 +12,12 @@ import numpy as np
 import xxhash
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from streamdata.core.chunks import Record, Records, offsets_of, pick_tags
+from streamdata.core.chunks import Record, Records, pick_tags
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError, first_line
 from streamdata.core.keyed import draw
 from streamdata.core.options import Options
+from streamdata.core.ragged import offsets_of
 from streamdata.core.stage import PerItem
 
 

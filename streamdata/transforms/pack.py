@@ -8,10 +8,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from streamdata.core.chunks import Documents, Indices, Rows, join, offsets_of
+from streamdata.core.chunks import Documents, Rows, join
 from streamdata.core.cursor import Cursor, Scope
 from streamdata.core.keyed import permutation
 from streamdata.core.options import Options
+from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.stage import Anchor, Kind, Output, State, Transform
 from streamdata.transforms.fit import Overflow
 

@@ -12,10 +12,10 @@ from streamdata.core.cursor import Scope
 from streamdata.core.errors import ConfigError
 from streamdata.core.options import Options
 from streamdata.core.stage import Kind, PerItem
+from streamdata.core.surrogates import SURROGATE_ERRORS
 from streamdata.tokenization.base import Tokenizer, wrap
 from streamdata.transforms.columns import texts_of, without_surrogates
 
-SURROGATE_ERRORS = (UnicodeError, TypeError, RuntimeError)  # each library's way of refusing half a surrogate pair
 _SLOW_CHUNK_BYTES = 1 << 18
 
 

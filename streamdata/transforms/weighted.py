@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import Indices, Items, offsets_of
+from streamdata.core.chunks import Items
 from streamdata.core.cursor import Cursor, Scope
 from streamdata.core.errors import DataError
 from streamdata.core.merge import LAST_DUE, look_ahead, merge_order, take_in_order
+from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.stage import Anchor, Output, State
 from streamdata.transforms.cycle import Cycle
 from streamdata.transforms.interleave import Interleave, InterleaveOptions

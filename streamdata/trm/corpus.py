@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import Record, offsets_of
+from streamdata.core.chunks import Record
 from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.keyed import draw, make_key
+from streamdata.core.ragged import offsets_of
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.run import Run
 from streamdata.sources.formats.shaping import missing_column
@@ -71,7 +72,7 @@ def sample_of(data: Any, column: str, max_sentences: int) -> Sample:
                 try:
                     sentences += [sentence for text in _texts(record, column) for sentence in _sentences(text)]
                 except BadExampleError as error:
-                    cursor._scope.reject(tag, error.reason, str(error))
+                    cursor.scope.reject(tag, error.reason, str(error))
             sample.add(sentences)
     if not sample.seen:
         raise DataError("train_tokenizer: the data holds no text. Check its files and filters.")

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from streamdata.core.chunks import Indices, Record
+from streamdata.core.chunks import Record
 from streamdata.core.errors import DataError, StorageError
 from streamdata.core.log import Notices
+from streamdata.core.ragged import Indices
 from streamdata.sources.formats.json_values import decode_json
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.tokenization.tool_conversations import (

@@ -2,18 +2,17 @@
 
 from array import array
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import Indices, Records
-from streamdata.core.cursor import Cursor
+from streamdata.core.chunks import Records
 from streamdata.core.errors import ConfigError, DataError
-from streamdata.core.lane import Lane
+from streamdata.core.ragged import Indices
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Reading, UnreadableError
 from streamdata.sources.formats.lines import LineRanges
+from streamdata.sources.items import read_whole
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.source import Source
@@ -33,14 +32,10 @@ class LineIndex:
         """All records, once, noting their places."""
         for file in range(len(self.source.location.catalog.sizes)):
             self._open(file)
-        try:
-            with closing(Cursor(self.source, Lane(seed=0, origins=[self.source]))) as cursor:
-                while (chunk := cursor.next()) is not None:
-                    for held, name in ((self._files, "file"), (self._starts, "place"), (self._sizes, "size")):
-                        held.extend(chunk.tags[name].tolist())
-                    yield chunk
-        except DataError as error:
-            raise DataError(str(error).partition(" To count and pass over")[0]) from None  # an index cannot skip
+        for chunk in read_whole(self.source):
+            for held, name in ((self._files, "file"), (self._starts, "place"), (self._sizes, "size")):
+                held.extend(chunk.tags[name].tolist())
+            yield chunk
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -71,4 +66,4 @@ class LineIndex:
                 f"{catalog.show(file)}: indexing needs uncompressed UTF-8 JSONL, and this is not. Convert it, "
                 "or stream it with streamdata.source(path).tool_calls(tokenizer, tools=...)."
             )
-        return layout._file
+        return layout.file

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
-from streamdata.sources.formats.content import zstd
+from streamdata.sources.formats.compression import zstd
 from tests.support.data import sentences
 
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}

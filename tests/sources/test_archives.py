@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import streamdata as sd
-from streamdata.sources.formats.content import zstd
+from streamdata.sources.formats.compression import zstd
 from tests.sources.reading import (
     COMPRESSORS,
     as_csv,

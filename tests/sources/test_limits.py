@@ -74,7 +74,7 @@ def test_layers_of_compression(tmp_path):
 
 
 def test_expansion_is_limited_wherever_in_the_file_it_lies(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamdata.sources.formats.content._ALWAYS_ALLOWED_BYTES", 1 << 20)
+    monkeypatch.setattr("streamdata.sources.formats.compression._ALWAYS_ALLOWED_BYTES", 1 << 20)
     data = (LARGE + "\n").encode() * 40
     members = {f"{i}.txt": data[:500_000] for i in range(4)}
     for name, packed in {"a.txt.zst": COMPRESSORS["zst"](data), "a.zip": as_zip(members)}.items():

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamdata.core.chunks import Indices
 from streamdata.core.errors import first_line
+from streamdata.core.ragged import Indices
 from streamdata.sources.formats.base import Batch, Decoded, Fault, UnreadableError, too_large
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.options import SourceOptions

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import Ids, Indices
+from streamdata.core.ragged import Ids, Indices
 from streamdata.sources.options import SourceOptions
 
 BARE_VALUE = ""  # the key under which an insertion file's bare string or list is delivered

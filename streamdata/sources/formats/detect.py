@@ -10,16 +10,10 @@ from functools import partial
 from streamdata.sources.files import HEAD_BYTES, OpenFile
 from streamdata.sources.formats import tokens, zip_archive
 from streamdata.sources.formats.base import Batch, Layout, Reading, UnreadableError, filters_need_parquet
-from streamdata.sources.formats.content import (
-    Content,
-    as_utf8,
-    compression_of,
-    encoding_of,
-    ends_lines_with_cr,
-    unpack,
-    unpacks,
-)
+from streamdata.sources.formats.compression import compression_of, unpack, unpacks
+from streamdata.sources.formats.content import Content
 from streamdata.sources.formats.delimited import read_delimited
+from streamdata.sources.formats.encodings import as_utf8, encoding_of, ends_lines_with_cr
 from streamdata.sources.formats.json_stream import read_json
 from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineDecoder, LineRanges, read_lines

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
+from streamdata.core.surrogates import mend_surrogates
 from streamdata.sources.formats.base import BARE_VALUE, Decoded, Fault
 
 MAX_NESTING = 200
 
 _quick = msgspec.json.Decoder().decode
 _CONTAINERS = frozenset({list, dict})
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 TOO_DEEP = Fault("too_deep", f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
 
@@ -79,8 +79,8 @@ def _decode_carefully(data: bytes) -> tuple[Any, Fault | None]:
         return None, TOO_DEEP
     except ValueError:
         return None, Fault("invalid_json", "a number has more digits than Python reads. Write it as a string.")
-    if _SURROGATE.search(written):  # half of a pair cannot be encoded, so no tokenizer would take it
-        return json.loads(_SURROGATE.sub("\ufffd", written)), Fault("lone_surrogate", outcome="repaired")
+    if (mended := mend_surrogates(written)) != written:
+        return json.loads(mended), Fault("lone_surrogate", outcome="repaired")
     return value, None
 
 

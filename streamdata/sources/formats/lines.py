@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from streamdata.core.chunks import Indices, offsets_of
+from streamdata.core.ragged import Indices, offsets_of
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Batch, Decoded, Layout, too_large
 from streamdata.sources.formats.content import Content, releasing
@@ -81,7 +81,7 @@ class LineRanges(Layout):
     """Its places are byte offsets, turned into line numbers only when one has to be shown."""
 
     def __init__(self, file: OpenFile, options: SourceOptions, decode: LineDecoder) -> None:
-        self._file, self._options, self._decode = file, options, decode
+        self.file, self._options, self._decode = file, options, decode
         self._lines_before = [0]  # each unit, as far as they have been counted
         self.weights = [min(UNIT_BYTES, file.size - start) for start in range(0, file.size, UNIT_BYTES)]
 
@@ -105,10 +105,10 @@ class LineRanges(Layout):
 
     def _blocks_from(self, start: int, stop: int) -> Iterator[bytes]:
         position, step = stop + _OVERSHOOT_BYTES, _OVERSHOOT_BYTES
-        yield from self._file.blocks(start, position)
-        while position < self._file.size:
+        yield from self.file.blocks(start, position)
+        while position < self.file.size:
             step = min(step * 4, 4 * UNIT_BYTES)
-            yield self._file.read(position, position + step)
+            yield self.file.read(position, position + step)
             position += step
 
     def locate(self, unit: int, place: int | None) -> str:
@@ -116,9 +116,9 @@ class LineRanges(Layout):
             return "" if place is None else f"the line at byte {place}"
         unit, counted = place // UNIT_BYTES, list(self._lines_before)
         for known in range(len(counted) - 1, unit):
-            counted.append(counted[-1] + self._file.read(known * UNIT_BYTES, (known + 1) * UNIT_BYTES).count(b"\n"))
+            counted.append(counted[-1] + self.file.read(known * UNIT_BYTES, (known + 1) * UNIT_BYTES).count(b"\n"))
         self._lines_before = counted
-        within = self._file.read(unit * UNIT_BYTES, place).count(b"\n")
+        within = self.file.read(unit * UNIT_BYTES, place).count(b"\n")
         return f"line {counted[unit] + within + 1}"
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamdata.core.chunks import Indices
 from streamdata.core.errors import first_line
+from streamdata.core.ragged import Indices
 from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats.arrow import decode_rows, needed_columns, reporting, rows_per_batch
 from streamdata.sources.formats.base import Batch, Decoded, Fault, Layout, UnreadableError, row_batch, too_large

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Ids, Indices, offsets_of
+from streamdata.core.chunks import IGNORED_LABEL
+from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.sources.formats.base import (
     BARE_VALUE,
     Batch,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from streamdata.core.chunks import Indices, gather, offsets_of
+from streamdata.core.ragged import Indices, gather, offsets_of
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Batch, Decoded, Layout, Reading, UnreadableError
 

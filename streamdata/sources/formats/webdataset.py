@@ -25,7 +25,8 @@ from streamdata.sources.formats.base import (
     batched,
     too_large,
 )
-from streamdata.sources.formats.content import Content, Forward, compression_of, decompress
+from streamdata.sources.formats.compression import compression_of, decompress
+from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.names import COMPRESSED, is_clutter
 from streamdata.sources.options import SourceOptions

@@ -12,7 +12,8 @@ from itertools import chain
 from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats.base import Batch, Layout, UnreadableError
-from streamdata.sources.formats.content import Content, Forward, check_expansion, decompress
+from streamdata.sources.formats.compression import check_expansion, decompress
+from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
 from streamdata.sources.options import SourceOptions
 

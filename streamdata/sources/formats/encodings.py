@@ -1,0 +1,61 @@
+"""Turns content into UTF-8 with plain line ends."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+
+from streamdata.sources.files import HEAD_BYTES
+from streamdata.sources.formats.base import UnreadableError
+from streamdata.sources.formats.content import Content
+from streamdata.sources.options import SourceOptions
+
+
+def encoding_of(head: bytes, options: SourceOptions) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if options.encoding:
+        return options.encoding.removesuffix("-sig")
+    unmarked = {
+        "utf-32-le": rb"([\t-~]\0\0\0){2}",
+        "utf-32-be": rb"(\0\0\0[\t-~]){2}",
+        "utf-16-le": rb"([\t-~]\0){2}",
+        "utf-16-be": rb"(\0[\t-~]){2}",
+    }
+    return next((name for name, start in unmarked.items() if re.match(start, head)), "utf-8")
+
+
+def ends_lines_with_cr(head: bytes) -> bool:
+    return b"\n" not in head and b"\r" in head[: HEAD_BYTES - 1]
+
+
+def as_utf8(content: Content, options: SourceOptions) -> Content:
+    encoding = encoding_of(content.head, options)
+    if encoding != "utf-8":
+        sample = content.head.decode(encoding, errors="ignore").encode()
+        content = Content(
+            _transcode(content.blocks, encoding), content.total * len(sample) // len(content.head or b" ")
+        )
+    if ends_lines_with_cr(content.head):
+        content = Content((block.replace(b"\r", b"\n") for block in content.blocks), content.total)
+    return content
+
+
+def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        for block in blocks:
+            text = decoder.decode(block)
+            line += text.count("\n")
+            yield text.encode()
+        yield decoder.decode(b"", final=True).encode()
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(encoding, errors="ignore").count("\n")
+        raise UnreadableError(
+            f"this is not valid {encoding}. Set the source's encoding to the real one.", line
+        ) from None
+    except UnicodeError as error:
+        raise UnreadableError(f"this is not valid {encoding} ({error}). Set the source's encoding.") from None

@@ -1,0 +1,42 @@
+"""Chooses the stage for an `interleave`, and checks that its inputs fit together."""
+
+from streamdata.core.errors import ConfigError, did_you_mean
+from streamdata.core.options import KeyPath, OptionError
+from streamdata.core.stage import Stage
+from streamdata.tokenization.base import Tokenizer
+from streamdata.transforms.interleave import Interleave, InterleaveOptions
+from streamdata.transforms.tool_calls import ToolCalls
+from streamdata.transforms.weighted import Weighted
+
+
+def tokenizers_in(root: Stage) -> list[Tokenizer]:
+    return [tokenizer for stage in root.walk() if (tokenizer := getattr(stage, "tokenizer", None)) is not None]
+
+
+def mix_of(names: tuple[str, ...], stages: tuple[Stage, ...], options: InterleaveOptions) -> Interleave:
+    if options.weights is None:
+        for name, stage in zip(names, stages, strict=True):
+            if len(names) > 1 and not stage.paced:
+                raise ConfigError(
+                    f"interleave: the size of '{name}' is unknown, so it cannot be spread evenly. "
+                    "Give it take(n), or give the mix weights."
+                )
+        return Interleave(names, stages)
+    faults: list[tuple[KeyPath, str]] = [
+        (("weights", n), f"no such input. {did_you_mean(n, names)}") for n in options.weights if n not in names
+    ]
+    faults += [(("weights",), f"'{name}' has no weight. Give it one.") for name in names if name not in options.weights]
+    if faults:
+        raise OptionError("interleave", faults)
+    return Weighted(names, stages, options)
+
+
+def check_same_meaning(mix: Interleave) -> None:
+    """An id must stand for the same token, or the same tool, in every input."""
+    tokenizers = set(tokenizers_in(mix))
+    if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
+        listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
+        raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
+    tools = ({tuple(s.tool_names) for s in stage.walk() if isinstance(s, ToolCalls)} for stage in mix.inputs)
+    if len(set(map(frozenset, tools))) > 1:
+        raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")
