@@ -9,6 +9,8 @@ import numpy as np
 from streamdata.core.chunks import IGNORED_LABEL, Rows, by_field
 from streamdata.core.ragged import Ids, Indices, splice, view_of
 
+_LEAST_POOLED_LENGTH = 512  # shorter rows cost less to copy twice than to handle one by one
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -66,8 +68,9 @@ class Dense:
         return Dense(fields, np.concatenate([part.lengths for part in parts]))
 
     @classmethod
-    def pool(cls, parts: Sequence["Dense"]) -> "_RowPool":
-        return _RowPool(parts)
+    def pool(cls, parts: Sequence["Dense"]) -> "Dense | _RowPool":
+        short = parts[0].fields["input_ids"].shape[1] < _LEAST_POOLED_LENGTH
+        return cls.join(parts) if short else _RowPool(parts)
 
 
 class _RowPool:

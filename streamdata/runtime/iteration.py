@@ -24,6 +24,7 @@ _notices = Notices()
 class StreamIterator:
     """Has `state_dict` and `load_state_dict`, so torchdata's StatefulDataLoader resumes it without replaying."""
 
+    _stretches: Iterator[tuple[deque[Batch], Place]] | None
     _items: deque[Batch]
     _place: Place  # after the last of the items
 
@@ -38,6 +39,7 @@ class StreamIterator:
         if self._idle:
             raise StopIteration
         if not self._items:
+            self._stretches = self._stretches or _stretches(self._run, self._shard, self._place.start)
             self._items, self._place = next(self._stretches)
         return self._items.popleft()
 
@@ -53,8 +55,7 @@ class StreamIterator:
             self._move(start)
 
     def _move(self, start: Position) -> None:
-        self._stretches = _stretches(self._run, self._shard, start)
-        self._items, self._place = deque(), Place.at(start)
+        self._stretches, self._items, self._place = None, deque(), Place.at(start)
 
 
 def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Place]]:

@@ -1,10 +1,14 @@
 import os
+import random
 import signal
+import socket
 import sys
 import threading
+import tracemalloc
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -183,8 +187,42 @@ def test_workers_can_start_while_another_loader_is_tokenizing(tmp_path):
 def test_a_record_that_a_worker_cannot_send_is_an_error(tmp_path):
     write_shards(tmp_path, 3)
     loader = sd.source(tmp_path).map(lambda record: {"lock": threading.Lock()}).loader(num_workers=1)
-    with pytest.raises(RuntimeError, match="cannot pickle"):
+    with pytest.raises(TypeError, match="cannot pickle"):
         list(loader)
+
+
+def test_a_default_socket_timeout_does_not_reach_the_workers(rows):
+    stream = rows.steps(100, global_batch_size=64)
+    expected, seen = rows_of(stream), []
+    socket.setdefaulttimeout(1e-6)
+    try:
+        for batch in stream.loader(64, num_workers=2):
+            seen += batch["input_ids"].tolist()
+    finally:
+        socket.setdefaulttimeout(None)
+    assert seen == expected
+
+
+def test_workers_draw_different_numbers_and_the_same_in_every_run(tmp_path):
+    write_shards(tmp_path, 2)
+    drawn = {}  # a worker's own copy, filled once
+
+    def draws(record):
+        return drawn.setdefault(0, {"all": (random.random(), np.random.rand(), torch.rand(1).item())})
+
+    stream = sd.source(tmp_path).map(draws).steps(1, global_batch_size=2, lanes=2)
+    first, second = (next(iter(stream.loader(2, num_workers=2)))["all"] for _ in range(2))
+    assert first == second
+    assert all(one != other for one, other in zip(*first, strict=True))
+
+
+def test_a_kept_row_holds_no_other_rows_memory(rows):
+    tracemalloc.start()
+    kept = list(islice(rows.steps(20_000, global_batch_size=1, lanes=1), 0, None, 1000))
+    held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/runtime/batches.py")])
+    tracemalloc.stop()
+    assert len(kept) == 20
+    assert sum(trace.size for trace in held.traces) < 100_000
 
 
 def test_a_workers_error_arrives_with_its_message(tmp_path):
@@ -218,7 +256,7 @@ def test_a_killed_worker_ends_the_run(rows):
     batches = iter(rows.steps(10**6, global_batch_size=8).loader(8, num_workers=2))
     next(batches)
     workers = workers_of(psutil.Process(), before)
-    with pytest.raises(RuntimeError, match="worker"):
+    with pytest.raises(RuntimeError, match=r"signal 9.*lack of memory"):
         workers[0].kill()
         for _ in batches:
             pass
