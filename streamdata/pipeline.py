@@ -25,7 +25,7 @@ from streamdata.sources.source import Source
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.chat import Chat, ChatOptions
 from streamdata.transforms.filter import Filter, FilterOptions, Terms
-from streamdata.transforms.fit import Fit
+from streamdata.transforms.fit import Fit, Overflow
 from streamdata.transforms.format import Format, FormatOptions
 from streamdata.transforms.functions import FlatMap, FunctionOptions, Keep, Map
 from streamdata.transforms.holdout import Holdout, HoldoutOptions
@@ -185,13 +185,16 @@ class Pipeline:
         chats = any(isinstance(earlier, Chat) for earlier in stage.walk())
         if chats and not checked.overflow and any(isinstance(earlier, Tokenize) for earlier in stage.walk()):
             raise ConfigError("pack: this mix has text and chats. Say what becomes of long ones with overflow=.")
-        overflow = checked.overflow or ("drop" if chats else "split")
-        return self._with(root=BestFit(Fit(stage, checked.length, overflow), checked))
+        usual: Overflow = "drop" if chats else "split"
+        fit = Fit(stage, checked.length, checked.overflow or usual, bool(checked.overflow))
+        if checked.overflow == usual:  # naming the default leaves saved states valid
+            checked = checked.model_copy(update={"overflow": None})
+        return self._with(root=BestFit(fit, checked))
 
     def pad(self, length: int, **options: Any) -> Self:
         """One document a row, with `attention_mask`. `overflow=` is `"drop"` (counted), `"truncate"` or `"error"`."""
         stage, checked = self._to_rows("pad"), PadOptions.checked("pad", {"length": length, **options})
-        return self._with(root=Pad(Fit(stage, checked.length, checked.overflow), checked))
+        return self._with(root=Pad(Fit(stage, checked.length, checked.overflow, "overflow" in options), checked))
 
     def inject(self, *experiments: Any, seed: int | None = None) -> Self:
         """Overwrite tokens at global positions. Each experiment is a mapping with at least `type` and `file`."""

@@ -3,8 +3,10 @@
 import logging
 import os
 import sys
+from collections import deque
 
 logger = logging.getLogger("streamdata")
+_held: deque[str] | None = None
 
 
 def launched_as() -> tuple[int, int]:
@@ -16,8 +18,17 @@ def launched_as() -> tuple[int, int]:
 
 
 def warn(message: str) -> None:
-    if launched_as()[0] == 0:
+    if _held is not None:
+        _held.append(message)
+    elif launched_as()[0] == 0:
         logger.warning(message)
+
+
+def hold_warnings() -> deque[str]:
+    """For a worker: from now on its warnings gather here, so that the training process can give each just once."""
+    global _held
+    _held = deque()
+    return _held
 
 
 class Notices:

@@ -22,6 +22,7 @@ import torch
 
 from streamdata.core.errors import ConfigError, StreamDataError, first_line
 from streamdata.core.keyed import make_key
+from streamdata.core.log import hold_warnings
 from streamdata.runtime.lanes import Position, Round
 from streamdata.runtime.link import packed, receive
 from streamdata.runtime.rounds import merged, threaded_rounds, threads_for
@@ -64,7 +65,7 @@ class _Worker:
         self._link, far = socket.socketpair()
         self._link.settimeout(None)  # whatever `socket.setdefaulttimeout` says
         self._process = context.Process(target=_work, args=(far, job), name="streamdata", daemon=True)
-        self._owner = os.getpid()
+        self._owner, self._notices = os.getpid(), job.run.notices
         try:
             with far:
                 self._process.start()
@@ -85,7 +86,10 @@ class _Worker:
 
     def _next_message(self) -> Any:
         with suppress(EOFError):
-            return receive(self._link)
+            warnings, content = receive(self._link)
+            for warning in warnings:
+                self._notices.warn(warning)
+            return content
         self._process.join(_DYING_SECONDS)
         code = self._process.exitcode or 0
         cause = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
@@ -133,18 +137,23 @@ def _settle_in(seed: int) -> None:
 
 
 def _messages(job: _Job) -> Iterator[list[memoryview]]:
-    """Rounds, and then None or an error."""
+    """Rounds, and then None or an error, each with the warnings that came before it."""
+    held = hold_warnings()
+
+    def with_warnings(content: object) -> list[memoryview]:
+        return packed(([held.popleft() for _ in range(len(held))], content))
+
     last: Exception | None = None
     try:
         with threaded_rounds(
             job.run, job.shard, job.position, job.lanes, threads=job.threads, depth=job.depth
         ) as rounds:
-            yield from map(packed, rounds)
+            yield from map(with_warnings, rounds)
     except Exception as error:
         last = _portable(error)
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()  # the process may be killed as soon as it has said this
-    yield packed(last)
+    yield with_warnings(last)
 
 
 def _portable(error: Exception) -> Exception:

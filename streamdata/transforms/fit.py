@@ -20,6 +20,7 @@ class Fit(PerItem):
 
     length: int
     overflow: Overflow
+    chosen: bool = True  # whether the user named this `overflow`
 
     def run(self, scope: Scope, state: State) -> Output:
         yield from super().run(scope, state)
@@ -48,6 +49,11 @@ class Fit(PerItem):
         if self.overflow == "split":
             cuts = [np.arange(start, stop, self.length) for start, stop in zip(starts[long], stops[long], strict=True)]
             return chunk.split(np.concatenate(cuts))
+        if not self.chosen:
+            scope.lane.notices.warn(
+                f"Documents longer than the row of {self.length} tokens are dropped; `streamdata stats` and "
+                "loader.stats() count them. Raise the length, or set overflow to drop (no warning), truncate or error."
+            )
         stops, lost = np.minimum(stops, starts + self.length), long
         if self.overflow == "truncate":
             lost = np.zeros(len(chunk), dtype=bool)

@@ -112,3 +112,24 @@ def test_tokens_within_isolated_documents_have_the_losses_of_separate_rows(tmp_p
     (together, labelled), (apart, real) = losses(packed), losses(padded)
     inside = labelled & (packed["position_ids"][:, 1:] > 0)  # a document's first token is labelled too
     torch.testing.assert_close(together[inside], apart[real])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_dropping_by_default_warns_once_and_choosing_it_keeps_the_state(tmp_path, caplog, workers):
+    documents = source_of(tmp_path, [{"text": "short"}, {"text": "much too long"}] * 8).tokenize("bytes")
+    default, chosen = (
+        documents.pad(8, **options).steps(4, global_batch_size=2, lanes=2).loader(2, num_workers=workers)
+        for options in ({}, {"overflow": "drop"})
+    )
+    assert len(list(chosen)) == 4
+    assert not caplog.messages
+    assert len(list(default)) == len(list(default)) == 4
+    (warning,) = caplog.messages
+    assert "longer than the row of 8 tokens are dropped" in warning
+    assert default.state_dict() == chosen.state_dict()
+
+
+def test_naming_best_fits_default_overflow_keeps_the_state(tmp_path):
+    documents = source_of(tmp_path, [{"text": "much too long"}]).tokenize("bytes")
+    states = [documents.pack(8, strategy="best_fit", overflow=o).loader().state_dict() for o in (None, "split", "drop")]
+    assert states[0] == states[1] != states[2]
