@@ -1,12 +1,14 @@
 """A stream's batches as the Trainer wants them, for training and evaluation alike."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.errors import ConfigError
+from streamdata.core.log import warn
 from streamdata.runtime.loader import Loader
 from streamdata.runtime.sharding import Shard, Tail
 from streamdata.stream import Stream
@@ -36,6 +38,30 @@ class Batches:
             if self._with_mask and not batch.keys() & {"attention_mask", "position_ids"}:
                 batch["attention_mask"] = torch.ones_like(batch["input_ids"])
             yield batch
+
+
+class WatchedCollator:
+    """Stock collators write labels of their own, which undoes a chat's masks and hides an EOS that is also padding."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self._collate, self._checked = collate, False
+
+    def __call__(self, items: list[Any]) -> Any:
+        if self._checked or not all(torch.is_tensor(item.get("labels")) for item in items):
+            return self._collate(items)
+        self._checked, before = True, sum(_labelled(item["labels"]) for item in items)
+        batch = self._collate(items)
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if torch.is_tensor(labels) and (after := _labelled(labels)) != before:
+            warn(
+                f"The data_collator changes what is in the loss: {after} tokens of the first batch, where the stream "
+                f"labels {before}. A stream's rows are ready as they are, so unless that is meant, remove it."
+            )
+        return batch
+
+
+def _labelled(labels: torch.Tensor) -> int:
+    return int((labels != IGNORED_LABEL).sum())
 
 
 def holds_streams(given: Any) -> bool:

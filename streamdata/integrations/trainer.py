@@ -13,7 +13,7 @@ import transformers
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.log import warn
 from streamdata.integrations.evaluation import StreamEvaluation
-from streamdata.integrations.loaders import Batches, holds_streams
+from streamdata.integrations.loaders import Batches, WatchedCollator, holds_streams
 from streamdata.runtime.loader import Loader
 from streamdata.stream import Stream
 
@@ -36,7 +36,7 @@ class TrainerMixin(StreamEvaluation):
         for key, given in streams.items():
             setattr(self, key, given)
         self._loader_options = dict(loader_options or {})
-        self._own_collator = keywords.get("data_collator")
+        self._own_collator = keywords.get("data_collator") and WatchedCollator(keywords["data_collator"])
         self._loader: Loader | None = None
         self._checkpoint: str | None = None
         if "train_dataset" in streams:
@@ -47,8 +47,10 @@ class TrainerMixin(StreamEvaluation):
         if steps is None and self.args.max_steps <= 0:
             raise ConfigError(
                 "The Trainer needs the length of the run. End the stream with steps(num_steps, global_batch_size=...) "
-                "or set max_steps; `streamdata stats` shows the steps in an epoch."
+                "or set max_steps. An epoch has the rows that `streamdata stats` shows, over the global batch size."
             )
+        if self.args.num_train_epochs != transformers.TrainingArguments.num_train_epochs:
+            warn("num_train_epochs has no effect on a stream, whose length is given in steps. Remove it.")
         if steps is not None and self.args.max_steps > steps.num_steps:
             raise ConfigError(
                 f"max_steps is {self.args.max_steps}, but the stream ends after {steps.num_steps} steps. "

@@ -132,3 +132,17 @@ def test_a_killed_trainer_resumes_on_other_world_sizes_with_the_same_losses(tmp_
     expected = [entry["loss"] for entry in unbroken.state.log_history if "loss" in entry]
     assert [entry["loss"] for entry in history] == pytest.approx(expected, abs=2e-3)
     assert audited_rows(tmp_path / "broken" / "audit") == audited_rows(tmp_path / "alone")
+
+
+def test_settings_that_would_mislead_get_a_warning(documents, tmp_path, caplog):
+    def without_eos(items):
+        batch = transformers.default_data_collator(items)
+        return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 256, -100)}
+
+    stream = documents.pack(128).steps(2, global_batch_size=4)
+    sd.Trainer(model(), arguments(tmp_path), transformers.default_data_collator, stream).train()
+    assert not [record for record in caplog.records if record.name == "streamdata"]
+    sd.Trainer(model(), arguments(tmp_path, num_train_epochs=5), without_eos, stream).train()
+    epochs, labels = (record.message for record in caplog.records if record.name == "streamdata")
+    assert "num_train_epochs has no effect" in epochs
+    assert "where the stream labels 512" in labels
