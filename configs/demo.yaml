@@ -12,13 +12,12 @@ transforms:
   - pack: 160
 training: {num_steps: 20, global_batch_size: 4, lanes: 2}
 experiments:
-  experiments:
-    - name: probes
-      type: add-texts-from-file
-      file: ../examples/data/demo/probes.jsonl
-      repetitions: 8
-      placement: boundary
-    - name: pinned
-      type: add-texts-from-file
-      file: ../examples/data/demo/pinned.jsonl
-      mode: explicit
+  - name: probes
+    type: add-texts-from-file
+    file: ../examples/data/demo/probes.jsonl
+    repetitions: 8
+    placement: boundary
+  - name: pinned
+    type: add-texts-from-file
+    file: ../examples/data/demo/pinned.jsonl
+    mode: explicit

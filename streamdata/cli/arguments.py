@@ -1,8 +1,11 @@
 """The arguments that commands share."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from streamdata.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from streamdata.runtime.run import Run
@@ -20,7 +23,11 @@ UntilStep = Annotated[int | None, typer.Option(min=0, help="Stop before this ste
 def load_config(path: str, overrides: list[str] | None, *, listed: bool = True) -> "Run":
     from streamdata.config.build import build
     from streamdata.pipeline import Pipeline
+    from streamdata.sources.formats.names import format_named
 
+    if os.path.isdir(path) or format_named(path) not in {None, "json", "text"}:
+        example = "sources: {NAME: {path: FILES}}"
+        raise ConfigError(f"{path} is data, and this command takes a YAML config. The shortest is: {example}")
     return build(Pipeline, path, overrides or (), listed=listed)._run
 
 

@@ -61,6 +61,13 @@ def preview(
     limit = None if full else _SHOWN_CHARACTERS
     for row in found:
         show(*(_record(row, limit) if "record" in row else _tokens(row, limit, position)), "")
+    if len(found) == 1 < rows and not run.sources[0].options.records and (key := _list_of_records(found[0])):
+        show(styled(f"To read each entry of '{key}' as a record, set the source's records to {key}.", "yellow"))
+
+
+def _list_of_records(row: dict[str, Any]) -> str | None:
+    lists = ((key, value) for key, value in row.get("record", {}).items() if isinstance(value, list) and value)
+    return next((key for key, value in lists if isinstance(value[0], dict) and "role" not in value[0]), None)
 
 
 def _origin(found: dict[str, Any]) -> str:

@@ -40,7 +40,7 @@ def stats(
                     s["records"],
                     sum(s["drops"].values()),
                     s["delivered"],
-                    s["tokens"],
+                    s["tokens"] if report["lengths"]["unit"] == "tokens" else "-",
                     f"{s['share']:.1%}",
                     f"{s['passes']:g}",
                 )
@@ -66,7 +66,10 @@ def _totals(report: dict[str, Any]) -> list[str]:
     lines = []
     if report["padding"] is not None:
         lines += [f"Rows per epoch: {report['rows_per_epoch']:,}", f"Padding: {report['padding']:.2%}"]
-    if "steps_per_epoch" in report:
+    if lasting := {name: s["steps_per_epoch"] for name, s in report["sources"].items() if "steps_per_epoch" in s}:
+        each = ", ".join(f"{name} {steps:,}" for name, steps in lasting.items())
+        lines.append(f"Steps until a source starts over, at its mean share: {each}")
+    elif "steps_per_epoch" in report:
         lines.append(f"Steps per epoch: {report['steps_per_epoch']:,}")
     if lanes := report.get("lanes"):
         lines.append(

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 from streamdata.config import layers
 from streamdata.config.nodes import Node
 from streamdata.config.schema import TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
-from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean
-from streamdata.core.options import KeyPath, OptionError, Options
+from streamdata.core.errors import ConfigError, StreamDataError
+from streamdata.core.options import KeyPath, OptionError, Options, advice_for
 from streamdata.pipeline import Pipeline
 from streamdata.sources.listing import absolute
 
@@ -82,7 +82,7 @@ def _known_keys(node: Node, keys: KeyPath, model: type[Options]) -> dict[str, No
     entries = node.mapping(keys)
     for key, entry in entries.items():
         if key not in model.model_fields:
-            hint = "List it under transforms." if key in TRANSFORMS else did_you_mean(key, model.model_fields)
+            hint = "List it under transforms." if key in TRANSFORMS else advice_for(key, model.model_fields)
             raise entry.error((*keys, key), f"unknown key. {hint}")
     return entries
 
@@ -100,7 +100,7 @@ def _transformed(pipeline: P, entries: dict[str, Node], above: KeyPath) -> P:
             raise item.error(keys, "an entry holds one transform. Indent its options under it, or start another entry.")
         ((name, node),) = named.items()
         if name not in TRANSFORMS:
-            raise node.error((*keys, name), f"unknown transform. {did_you_mean(name, TRANSFORMS)}")
+            raise node.error((*keys, name), f"unknown transform. {advice_for(name, TRANSFORMS)}")
         pipeline = _apply(pipeline, name, node, (*keys, name))
     return pipeline
 

@@ -13,6 +13,7 @@ from streamdata.config.nodes import Node, parse, read_file
 from streamdata.config.schema import TRANSFORMS, first_key
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.core.log import warn
+from streamdata.insertion.experiments import InjectOptions
 from streamdata.runtime.run import Steps
 
 MAX_INCLUDES = 100
@@ -76,6 +77,8 @@ def _with_includes(path: Path, above: tuple[Path, ...], seen: list[Path]) -> Nod
 
 def _merge(base: Node, over: Node, key: str) -> Node:
     """Mappings merge and lists of experiments join. Anything else, `transforms` too, is replaced."""
+    if key == "experiments" and {type(base.value), type(over.value)} == {list, dict}:  # a list is the short form
+        base, over = (replace(n, value={key: n}) if isinstance(n.value, list) else n for n in (base, over))
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         shared = {name: _merge(base.value[name], over.value[name], name) for name in base.value.keys() & over.value}
         return replace(over, value=base.value | over.value | shared)
@@ -98,6 +101,8 @@ def _set(node: Node, keys: list[str], value: Node, above: tuple[str, ...]) -> No
     entries = node.value if isinstance(node.value, dict) else {}
     if not entries and not node.is_null and "transforms" in above and above[-1] in TRANSFORMS:
         entries = {first_key(above[-1]): node}  # `pack: 2048` is short for `pack: {length: 2048}`
+    if above == ("experiments",) and "experiments" in entries and key not in InjectOptions.model_fields:
+        keys = ["experiments", *keys]  # so `experiments.NAME` works on either form
     length = next((n for n in range(len(keys), 1, -1) if ".".join(keys[:n]) in entries), 1)  # a name may hold dots
     key, rest = ".".join(keys[:length]), keys[length:]
     child = _set(entries.get(key, Node("", None, plain=True)), rest, value, (*above, key))

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, create_model
 
 from streamdata.core.options import Options
-from streamdata.insertion.experiments import InjectOptions
+from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
 from streamdata.runtime.run import DEFAULT_SEED, Steps
 from streamdata.sources.options import SourceOptions
 from streamdata.transforms.chat import ChatOptions
@@ -72,7 +72,7 @@ class ConfigFile(MixEntry):
     include: str | list[str] = Field([], description="Configs that this one adds to.")
     seed: int = DEFAULT_SEED
     training: Steps | None = None
-    experiments: InjectOptions | None = None
+    experiments: list[TaggedExperiment] | InjectOptions | None = None
 
 
 def json_schema() -> dict[str, Any]:

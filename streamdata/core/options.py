@@ -1,6 +1,6 @@
 """The base of every options model, and pydantic's complaints in plain words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
@@ -9,6 +9,22 @@ from pydantic_core import ErrorDetails
 from streamdata.core.errors import ConfigError, did_you_mean
 
 KeyPath = tuple[str | int, ...]
+
+TEXT_COLUMN_ADVICE = 'To use another column as the text, add the transform format: "{{ NAME }}".'
+
+# Keys that people expect, or know from another place.
+_ADVICE = {
+    **dict.fromkeys(("text_column", "text_field", "text_key", "rename", "rename_column"), TEXT_COLUMN_ADVICE),
+    **dict.fromkeys(("weight", "weights"), "Write mix: {weights: {NAME: 0.2, ...}, by: tokens} beside sources."),
+    **dict.fromkeys(("start_step", "end_step", "start_token", "end_token"), "It needs mode: random-range."),
+    "position_key": "It needs mode: explicit.",
+    "seed": "A stream has one seed: at the top of the config, or with_seed().",
+}
+
+
+def advice_for(key: str, known: Iterable[str]) -> str:
+    """What to say of a key that is unknown where it stands."""
+    return _ADVICE.get(key) or did_you_mean(key, known)
 
 
 class OptionError(ConfigError):
@@ -68,7 +84,7 @@ def _restate(detail: ErrorDetails, known: set[str]) -> str:
     given = detail["input"]
     if detail["type"] == "extra_forbidden":
         name = str(detail["loc"][-1])
-        return f"unknown key. {did_you_mean(name, known - {name})}"
+        return f"unknown key. {advice_for(name, known - {name})}"
     if detail["type"] == "missing":
         return "this key is required."
     if detail["type"] == "value_error":

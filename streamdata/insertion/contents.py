@@ -58,6 +58,8 @@ def read_contents(declared: Declared, tokenizer: Tokenizer | None, row_length: i
     truncated = 0
     items = read_items(declared.location)
     while group := [item for _, item in zip(range(_ITEMS_AT_ONCE), items, strict=False)]:
+        if not documents:
+            _warn_if_ambiguous(declared, group[0])
         wrapped = wrap(_encode(group, options, tokenizer), eos, eos)
         for index, item in enumerate(group):
             ids = wrapped.document(index)
@@ -76,6 +78,12 @@ def read_contents(declared: Declared, tokenizer: Tokenizer | None, row_length: i
         warn(f"Experiment '{declared.name}': {too_long} item(s) longer than a row of {row_length} were {fate}.")
     tokens = Encoded(np.concatenate(documents), offsets_of(lengths))
     return Contents(tokens, np.array(lines, dtype=np.int64), np.array(positions, dtype=np.int64), truncated)
+
+
+def _warn_if_ambiguous(declared: Declared, first: Item) -> None:
+    prompt, text = first.record.get("prompt"), first.record.get("text")
+    if declared.options.holds_text and not declared.options.key and prompt and text and prompt != text:
+        warn(f"Experiment '{declared.name}': its items have prompt and text, and prompt is inserted. Choose with key.")
 
 
 def _encode(items: list[Item], options: Experiment, tokenizer: Tokenizer | None) -> Encoded:

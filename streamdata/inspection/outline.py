@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streamdata.core.log import warn
 from streamdata.core.stage import Stage
 from streamdata.runtime.run import Run
 from streamdata.runtime.sharding import Shard, check_batch, repeated_work
@@ -13,6 +14,7 @@ from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.source import Source
 from streamdata.transforms.fit import Fit
 from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.tool_calls import ToolCalls
 
 
 def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
@@ -23,6 +25,8 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"seed": run.seed, "pipeline": _branch(run.described), "first_row_read": read}
     if tokenizer := run.tokenizer:
         report["tokenizer"] = {"name": tokenizer.name, "vocab_size": tokenizer.vocab_size, "engine": tokenizer.engine()}
+    if run.root.kind == "documents" and not any(isinstance(stage, ToolCalls) for stage in run.root.walk()):
+        warn("The stream ends in whole documents, not in rows for a language model. For those, add pack or pad.")
     if steps := run.steps:
         tokens = {"tokens": steps.rows * run.packing.length} if run.packing else {}
         report["run"] = {**steps.model_dump(), "rows": steps.rows, **tokens}

@@ -67,6 +67,9 @@ def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any
     }
     if steps := run.steps:
         report["steps_per_epoch"] = round(epoch_rows / steps.global_batch_size, 2)
+        if any(isinstance(stage, Weighted) for stage in run.root.walk()):
+            for source, times in zip(sources.values(), repeats.tolist(), strict=True):
+                source |= {"steps_per_epoch": round(report["steps_per_epoch"] / times, 1)} if times else {}
         if rewriting.outermost_mix(run.root) is None:
             ends = [steps.step_offset + int(n * run.lanes / steps.global_batch_size) for n in measure.lane_rows]
             report["lanes"] = {"count": run.lanes, "first_repeat_step": min(ends), "all_seen_step": max(ends)}

@@ -119,7 +119,8 @@ class _Received:
     def __init__(self, run: Run, files: list[AuditFile], findings: Findings) -> None:
         self._run, self._findings = run, findings
         self._digests = np.zeros(0, dtype=np.uint64)
-        self._redone, self._missing, self._first_missing = 0, 0, 0
+        self._redone: list[np.ndarray] = []
+        self._missing, self._first_missing = 0, 0
         # A finite stream's last round may be left out on purpose.
         self._may_drop = max((f.header["world_size"] - 1 for f in files if f.header.get("tail") == "drop"), default=0)
         for batch in (batch for file in files for batch in file.batches()):
@@ -129,7 +130,8 @@ class _Received:
                 findings.add(f"the audit has row {batch['rows'][0]}, which lies before this run")
             else:
                 self._hold(int(rows.max()) + 1)
-                self._redone += int(np.count_nonzero(self._digests[rows]))
+                if len(again := rows[self._digests[rows] != 0]):
+                    self._redone.append(again)
                 self._digests[rows] = _digests(batch["rows"], batch["hashes"], batch["insertions"])
 
     def _hold(self, rows: int) -> None:
@@ -155,7 +157,7 @@ class _Received:
         return f" (step {row // self._run.steps.global_batch_size})" if self._run.steps else ""
 
     def finish(self, rows: int, *, whole: bool) -> int:
-        """Reports what is missing or too much, and returns how many rows were redone."""
+        """Reports what is missing or too much, and returns how many of the first `rows` were redone."""
         dropped = not self._run.steps and self._first_missing >= rows - self._may_drop
         if self._missing and not dropped:
             self._findings.add(
@@ -165,7 +167,7 @@ class _Received:
             )
         if whole and self._run.steps and (extra := int(np.count_nonzero(self._digests[rows:]))):
             self._findings.add(f"the audit has {extra} row(s) beyond the end of this run", extra)
-        return self._redone
+        return sum(int(np.count_nonzero(again < rows)) for again in self._redone)
 
 
 def _by_item(run: Run, expected: np.ndarray, received: np.ndarray, findings: Findings) -> list[dict[str, Any]]:

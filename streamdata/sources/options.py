@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from streamdata.core.options import Options
+from streamdata.core.options import TEXT_COLUMN_ADVICE, Options
 from streamdata.core.stage import Kind
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "xml", "tokens"]
@@ -69,9 +69,7 @@ class SourceOptions(Options):
     @model_validator(mode="after")
     def _token_options_need_tokens(self) -> Self:
         if self.format != "tokens" and (self.dtype or self.column):
-            raise ValueError(
-                "dtype and column describe token shards: add format: tokens, or name a text column in tokenize"
-            )
+            raise ValueError(f"dtype and column describe token shards, with format: tokens. {TEXT_COLUMN_ADVICE}")
         return self
 
     @property

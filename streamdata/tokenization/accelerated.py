@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 from streamdata.core.errors import first_line
+from streamdata.core.log import logger
 from streamdata.core.per_process import PerProcess
 from streamdata.tokenization.base import Encoded
 
@@ -178,7 +179,8 @@ def choose_accelerator(backend: "Backend") -> tuple[Accelerated | None, str]:
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
-            reasons.append(f"{engine.module} refused this tokenizer ({first_line(error):.80})")
+            logger.debug(f"{engine.module}: {first_line(error)}")
+            reasons.append(f"{engine.module} does not support this tokenizer")
     return None, "; ".join(["the reference (tokenizers)", *reasons])
 
 

@@ -41,7 +41,10 @@ def read_conversation(record: Record, column: str | None) -> Conversation:
             column = "text"
     column = column or next((name for name in _COLUMNS if record.get(name) is not None), _COLUMNS[0])
     if (value := record.get(column)) is None:
-        remedy = "A conversation is messages, conversations, prompt with completion, or text in Gemma's format."
+        remedy = (
+            "A conversation is messages, conversations, prompt with completion, or text in Gemma's format. "
+            "Write messages from other columns with format(messages=)."
+        )
         raise BadConversationError(missing_column(column, record, remedy))
     if isinstance(value, str) and value.lstrip().startswith("["):  # as CSV files hold it
         value = _parsed(value, column)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamdata.core.chunks import Records
+from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.surrogates import mend_surrogates
 from streamdata.sources.formats.shaping import missing_column
@@ -20,12 +20,18 @@ def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[s
         return chunk, texts  # type: ignore[return-value]
     for tag, record, text in zip(chunk.tags, chunk.records, texts, strict=True):
         if column not in record:
-            remedy = "Name the right one with column=, or write it with format."
-            scope.reject(tag, "missing_column", missing_column(column, record, remedy))
+            scope.reject(tag, "missing_column", missing_column(column, record, _remedy(record)))
         elif not isinstance(text, str):
             found = "null" if text is None else f"{text!r:.60}"
             scope.reject(tag, "not_text", f"its '{column}' is {found}, not text. Mend it, or filter it out.")
     return chunk.pick(np.array(good, dtype=np.int64)), [chunk.records[i][column] for i in good]
+
+
+def _remedy(record: Record) -> str:
+    texts = {name: value for name, value in record.items() if isinstance(value, str)}
+    longest = str(max(texts, key=lambda name: len(texts[name]), default="NAME"))
+    value = longest if longest.isidentifier() else f"record[{longest!r}]"
+    return f'Name the right one with column=, or give this source the transform format: "{{{{ {value} }}}}" first.'
 
 
 def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:

@@ -186,14 +186,14 @@ class Filter(PerItem):
             if value is not None and not (isinstance(value, dict) and key in value):
                 return missing_column(key, value if isinstance(value, dict) else {}, "Correct the filter's field.")
             value = value and value[key]
-        if value is None and name in {"gt", "ge", "lt", "le"}:
-            return False
         example = next(iter(wanted), None) if name in {"is_in", "not_in"} else wanted
-        if isinstance(value, str) and type(example) in {int, float}:  # numbers in CSV are text
+        if isinstance(value, str) and type(example) in {int, float}:  # numbers in CSV are text, and a null is blank
             with suppress(ValueError):
-                value = int(value) if value.lstrip("-").isdecimal() else float(value)
+                value = int(value) if value.lstrip("-").isdecimal() else float(value) if value.strip() else None
         elif isinstance(value, date) and isinstance(example, str):  # dates in Parquet are not
             value = value.isoformat()
+        if value is None and name in {"gt", "ge", "lt", "le"}:
+            return False
         try:
             return bool(_COMPARISONS[name](value, wanted))
         except TypeError:

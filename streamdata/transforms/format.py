@@ -1,5 +1,6 @@
 """`format`: writes a record's `text` or `messages` from Jinja templates."""
 
+import re
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Annotated, Any, Self
@@ -34,6 +35,17 @@ class Turn(Options):
     content: Template
 
 
+def _sources(template: str | None, messages: list[Turn] | None) -> list[str]:
+    return [template or ""] + [text for turn in messages or () for text in (turn.role, turn.content)]
+
+
+def _refuse_single_braces(sources: list[str]) -> None:
+    """Written as for `str.format`, a template would turn every record into the same text."""
+    written = "\n".join(sources)
+    if not re.search(r"\{[{%]", written) and (found := re.search(r"\{\s*([^\W\d][\w.]*)\s*\}", written)):
+        raise ValueError(f"templates are Jinja, so {found[0]} would stay as it is. Write {{{{ {found[1]} }}}}")
+
+
 class Alternative(Options):
     template: Template | None = Field(None, description="Writes text.")
     messages: list[Turn] | None = Field(None, min_length=1, description="Writes messages.")
@@ -43,10 +55,11 @@ class Alternative(Options):
     def _one_output(self) -> Self:
         if (self.template is None) == (self.messages is None):
             raise ValueError("give either template or messages")
+        _refuse_single_braces(self.sources())
         return self
 
     def sources(self) -> list[str]:
-        return [self.template or ""] + [text for turn in self.messages or () for text in (turn.role, turn.content)]
+        return _sources(self.template, self.messages)
 
     @property
     def usual_column(self) -> str:
@@ -72,6 +85,8 @@ class FormatOptions(Options):
             raise ValueError("give exactly one of template, messages and one_of")
         if self.one_of and not any(alternative.weight for alternative in self.one_of):
             raise ValueError("at least one weight must be above 0")
+        if not self.one_of:
+            _refuse_single_braces(_sources(self.template, self.messages))
         return self
 
     def alternatives(self) -> list[Alternative]:

@@ -146,3 +146,19 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(project):
         read_until(process, "overlap")
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=60)[0], process.returncode) == ("", 130)
+
+
+def test_hints_for_a_newcomer(project, cli):
+    Path("wrapped.json").write_text(json.dumps({"version": 1, "data": [{"text": "a"}, {"text": "b"}]}))
+    assert "records to data" in cli("preview", "wrapped.json")
+    assert "records to" not in cli("preview", "wrapped.json", "--set", "records=data")
+    assert "takes a YAML config" in cli("export", "probes.jsonl", "out.parquet", code=2)
+    assert "add pack or pad" in cli("check", "control.yaml", "--set", "transforms=[tokenize: bytes]")
+    assert "add pack or pad" not in cli("check", "control.yaml")
+
+
+def test_stats_say_when_each_weighted_source_starts_over(project, cli):
+    mix = "mix={weights: {web: 3, terms: 1}, by: tokens}"
+    sources = cli("stats", "control.yaml", "--set", mix, "--json")["sources"]
+    for name, share in (("web", 0.75), ("terms", 0.25)):
+        assert sources[name]["steps_per_epoch"] == pytest.approx(sources[name]["tokens"] / (share * 256), abs=0.1)

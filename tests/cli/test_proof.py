@@ -71,6 +71,7 @@ def test_redone_steps_count_once(audit, cli):
     report = cli("verify", "run.yaml", "--audit", "audit", "--json")
     assert (report["ok"], report["rows"], report["redone_rows"]) == (True, 80, 16)
     assert [one["received_by_item"] for one in report["experiments"]] == [[5, 5], [3, 3], [1, 1]]
+    assert cli("verify", "run.yaml", "--audit", "audit", "--until-step", 9, "--json")["redone_rows"] == 4
 
 
 def test_the_audit_gives_the_final_position_of_a_boundary_insertion(audit):

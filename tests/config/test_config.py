@@ -198,3 +198,36 @@ def test_the_schema_refuses_unknown_keys():
     jsonschema.validate(yaml.safe_load(RUN), json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(RUN.replace("min_chars", "min_char")), json_schema())
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("sources.web.weight=0.2", "mix: {weights"),
+        ("sources.web.text_column=body", "transform format"),
+        ("sources.web.column=body", "transform format"),
+        ("training.seed=1", "top of the config"),
+        ("transforms.shuffle.seed=1", "top of the config"),
+        ("experiments.probes.start_step=1", "mode: random-range"),
+    ],
+)
+def test_a_key_in_the_wrong_place_is_shown_the_right_one(write, override, advice):
+    with pytest.raises(sd.ConfigError, match=advice):
+        sd.from_config(write(RUN), [override])
+
+
+def test_both_forms_of_experiments_join(write):
+    write(RUN, "base.yaml")
+    more = "experiments: [{name: %s, type: add-texts-from-file, file: probes.jsonl}]"
+    short = write(f"include: base.yaml\n{more % 'second'}", "short.yaml")
+    jsonschema.validate(yaml.safe_load(short.read_text()), json_schema())
+    stream = sd.from_config(short, ["experiments.second.repetitions=2"])
+    assert sorted(row["experiment"] for row in stream.ledger()) == ["probes"] * 4 + ["second"] * 2
+
+
+def test_items_with_a_prompt_and_a_text_get_a_warning_unless_one_is_chosen(write, tmp_path, caplog):
+    write_jsonl(tmp_path / "probes.jsonl", [{"prompt": "Q?", "text": "Q? A"}])
+    assert {row["length"] for row in sd.from_config(write(RUN), ["experiments.probes.key=text"]).ledger()} == {6}
+    assert not caplog.messages
+    assert {row["length"] for row in sd.from_config(write(RUN)).ledger()} == {4}
+    assert "prompt is inserted" in caplog.text

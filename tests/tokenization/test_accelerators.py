@@ -144,7 +144,7 @@ def test_an_accelerator_that_panics_at_load(tmp_path, use_engines):
         raise PanicException("not implemented")
 
     use_engines(INSTALLED[0]._replace(build=build))
-    check_falls_back(tmp_path, "refused this tokenizer (not implemented)")
+    check_falls_back(tmp_path, "does not support this tokenizer")
 
 
 @pytest.mark.parametrize("failure", [ValueError, PanicException])

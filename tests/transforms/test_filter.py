@@ -200,3 +200,9 @@ def test_a_state_does_not_fit_other_rules(tmp_path, before, after):
     source = source_of(tmp_path, [{"text": "a"}])
     with pytest.raises(sd.StateError, match="filter"):
         source.filter(**after).loader().load_state_dict(source.filter(**before).loader().state_dict())
+
+
+def test_a_blank_cell_is_a_null_among_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("id,stars\na,4\nb,\nc,2\n")
+    assert [record["id"] for record in sd.source(tmp_path).filter(field="stars", ge=3)] == ["a"]
+    assert [record["id"] for record in sd.source(tmp_path).filter(field="stars", ne=4)] == ["b", "c"]

@@ -148,3 +148,30 @@ def test_copies_made_before_one_of_get_draws_of_their_own(tmp_path):
 def test_a_weight_of_zero_is_never_drawn(tmp_path):
     one_of = [{"template": text, "weight": weight} for text, weight in zip("abcde", (0, 1, 0, 1, 0), strict=True)]
     assert {record["text"] for record in source_of(tmp_path, [{}] * 300).format(one_of=one_of)} == {"b", "d"}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"template": "Title: {title}"},
+        {"messages": [{"role": "user", "content": "{title}"}]},
+        {"one_of": [{"template": "{{ title }}"}, {"template": "{ title }"}]},
+    ],
+)
+def test_pythons_braces_are_refused(tmp_path, form):
+    with pytest.raises(sd.ConfigError, match=r"Write \{\{ title \}\}"):
+        source_of(tmp_path, [{"title": "a"}]).format(**form)
+
+
+def test_braces_beside_a_variable_stay_text(tmp_path):
+    stream = source_of(tmp_path, [{"title": "a"}]).format("{name} {{ title }}")
+    assert [record["text"] for record in stream] == ["{name} a"]
+
+
+@pytest.mark.parametrize("column", ["content", "Review Text"])
+def test_the_remedy_for_a_missing_text_column_works(tmp_path, column):
+    source = source_of(tmp_path, [{"id": "1", column: "the longest"}])
+    with pytest.raises(sd.DataError) as refusal:
+        list(source.tokenize("bytes"))
+    template = str(refusal.value).split('"')[1]
+    assert rows_of(source.format(template).tokenize("bytes")) == [byte_ids("the longest")]
