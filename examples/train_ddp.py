@@ -32,9 +32,13 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
+    train(args, device)  # its model must go first: torch can hang if that outlives a gloo group
+    dist.destroy_process_group()
 
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
     stream = sd.from_config(args.config, args.set)
-    loader = stream.loader(args.batch_size, num_workers=1, pin_memory=on_gpu, audit=args.out / "audit")
+    loader = stream.loader(args.batch_size, num_workers=1, pin_memory=True, audit=args.out / "audit")
     model = DistributedDataParallel(tiny_model(args.vocab_size).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
@@ -66,7 +70,6 @@ def main() -> None:
                 partial.replace(checkpoint)
         if dist.get_rank() == 0:
             print(f"step {loader.step - 1} loss {total.item() / dist.get_world_size():.6f}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
