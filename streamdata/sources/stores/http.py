@@ -100,6 +100,8 @@ class HttpStore(Store):
     @contextmanager
     def get(self, path: str, url: str, start: int, stop: int, headers: dict[str, str]) -> Iterator[requests.Response]:
         headers = {**headers, "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        if any(re.search("[\r\n]", str(value)) for value in headers.values()):  # not every `requests` refuses it
+            raise bad_header(self.show(path))
         try:
             with self._session.get().get(url, headers=headers, stream=True, timeout=self.options.timeout) as reply:
                 if not reply.ok and (reply.status_code, start) != (416, 0):  # an empty file has no first byte
