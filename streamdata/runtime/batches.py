@@ -7,7 +7,6 @@ import torch
 
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records
 from streamdata.core.dense import Dense
-from streamdata.core.ragged import splice
 from streamdata.runtime.run import Run
 from streamdata.transforms.pack import Pad
 
@@ -41,8 +40,7 @@ def as_items(content: Any, run: Run) -> list[Batch]:
         return [_document(content.slice(i, i + 1)) for i in range(len(content))]
     fields = _row_fields(content, run)
     # Each row gets memory of its own, so that keeping one does not keep the others.
-    widened = (array.astype(np.int64) for array in fields.values())
-    tensors = ([torch.from_numpy(splice([row.data], np.int64)) for row in array] for array in widened)
+    tensors = ([_tensor(row) for row in array] for array in fields.values())
     return [dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)]
 
 
