@@ -39,7 +39,7 @@ def parse() -> argparse.Namespace:
 
 def measure(options: argparse.Namespace, results: Results) -> None:
     environment.prepare()  # before the cases import anything that reads the environment
-    from benchmarks.bench import Bench
+    from benchmarks.bench import Bench, warmed
     from benchmarks.cases.catalog import chosen
 
     cases = chosen(options.only)
@@ -59,6 +59,7 @@ def measure(options: argparse.Namespace, results: Results) -> None:
             bench.first_turn = turn == 0
             for name in list(runs):
                 print(f"[{turn + 1}/{turns}] {name}", flush=True)
+                warmed(bench.corpus.root)
                 try:
                     runs[name].append(latest := cases[name].run(bench))
                     figures = medians(runs[name])

@@ -33,6 +33,13 @@ def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
     return folder
 
 
+def warmed(folder: Path) -> Path:
+    """The disk is not what is measured, and a virtual machine may drop its page cache between runs."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.read_bytes()
+    return folder
+
+
 class Bench:
     def __init__(self, corpus: Path | None, quick: bool, servers: ExitStack) -> None:
         self._quick, self._servers = quick, servers

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 import streamdata as sd
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, warmed
 from benchmarks.cases.pipeline import documents, rows
 from benchmarks.inputs import derived, s3
 from benchmarks.inputs.corpus import Corpus
@@ -112,7 +112,7 @@ def _audited_while_timed(build: Callable[[], Iterable[Any]], separator: int) -> 
 def token_shards(bench: Bench, workers: int) -> Figures:
     gpt2 = bench.tokenizer(GPT2)
     steps = bench.steps(bench.corpus, gpt2)
-    folder = bench.made("token-shards", derived.token_shards, bench.corpus, gpt2.folder, gpt2.eos)
+    folder = warmed(bench.made("token-shards", derived.token_shards, bench.corpus, gpt2.folder, gpt2.eos))
 
     def build() -> sd.Loader:
         source = sd.source(folder / "*.npy", format="tokens", tokenizer=gpt2.folder)

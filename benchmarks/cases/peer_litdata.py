@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, warmed
 from benchmarks.inputs import derived
 from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
@@ -52,7 +52,7 @@ def _convert(out: Path, corpus: Corpus, files: TokenizerFiles) -> None:
 
 
 def shards(bench: Bench, workers: int) -> Figures:
-    folder = bench.made("litdata", _convert, bench.corpus, bench.tokenizer(GPT2))
+    folder = warmed(bench.made("litdata", _convert, bench.corpus, bench.tokenizer(GPT2)))
 
     def run() -> Figures:
         import litdata
