@@ -6,6 +6,7 @@ tokens over the time from starting iteration to the last batch. Close other prog
 
 import argparse
 import datetime
+import random
 import signal
 import sys
 from contextlib import ExitStack
@@ -54,10 +55,10 @@ def measure(options: argparse.Namespace, results: Results) -> None:
         origin = {"commit": environment.commit(), "date": datetime.date.today().isoformat()}
         runs: dict[str, list[Figures]] = {name: [] for name in cases}
         turns = options.repeats or (1 if options.quick else REPEATS)
-        # The cases take turns, so that a machine whose speed drifts treats them alike.
+        # The cases take turns in changing order, so that a machine whose speed drifts treats them alike.
         for turn in range(turns):
             bench.first_turn = turn == 0
-            for name in list(runs):
+            for name in random.Random(turn).sample(list(runs), len(runs)):
                 print(f"[{turn + 1}/{turns}] {name}", flush=True)
                 warmed(bench.corpus.root)
                 try:

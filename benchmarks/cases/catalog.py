@@ -1,4 +1,4 @@
-"""Every case by name, in the order that they run. Those that a target compares run close together."""
+"""Every case by name."""
 
 from collections.abc import Callable
 from functools import partial
