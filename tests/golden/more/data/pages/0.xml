@@ -1,0 +1,3 @@
+<page n="0">
+  <line>seven harbour window</line>
+</page>

@@ -1,0 +1,3 @@
+<page n="1">
+  <line>harbour under kettle</line>
+</page>
