@@ -14,6 +14,7 @@ from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.formats.base import Layout, Reading
 from streamdata.sources.formats.detect import open_layout
+from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
 from streamdata.sources.stores.base import Entry, Store
 
@@ -50,6 +51,8 @@ def _nothing_opened() -> tuple[threading.Lock, _Opened]:
 
 class FileCatalog(Catalog):
     def __init__(self, files: Sequence[tuple[Store, Entry]], reading: Reading) -> None:
+        sidecars = sidecars_among((entry.path for _, entry in files), reading.options)
+        files = [file for file in files if file[1].path not in sidecars]
         self._files, self._reading = files, reading
         self._names = names_below_root([store.name(entry.path) for store, entry in files])
         self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)

@@ -6,6 +6,7 @@ from typing import Any
 
 from streamdata.core.background import flat_ahead
 from streamdata.sources.stores.base import Entry, Store
+from streamdata.sources.stores.retry import DeniedError
 
 LOCAL_BLOCK_BYTES = 1 << 18
 REMOTE_BLOCK_BYTES = 1 << 20
@@ -25,6 +26,15 @@ class OpenFile:
         whole = store.remote and self.size <= SMALL_FILE_BYTES
         self._start = store.read(entry, 0, self.size if whole else HEAD_BYTES)
         self.head = self._start[:HEAD_BYTES]
+
+    def beside(self, ending: str, other_ending: str) -> "OpenFile | None":
+        """The file whose name has `other_ending` where this one's has `ending`, if there is one."""
+        path = self._entry.path
+        try:
+            entry = self._store.stat(path.removesuffix(ending) + other_ending) if path.endswith(ending) else None
+        except DeniedError:  # how a bucket that may not be listed says that there is no such file
+            return None
+        return OpenFile(self._store, entry) if entry else None
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)

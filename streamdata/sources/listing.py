@@ -12,6 +12,7 @@ from fsspec.utils import glob_translate
 from streamdata.core.errors import ConfigError, DataError, StorageError, did_you_mean
 from streamdata.core.log import warn
 from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
+from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.local import BROKEN_LINK, LocalStore
@@ -74,6 +75,8 @@ def list_files(store: Store, path: str) -> list[Entry]:
             if scheme_of(path) not in {"s3", "s3a"}:
                 raise
         files = [entry] if entry else _in_folder(store, path.rstrip("/") + "/")
+    if not (files or pattern or denied) and store.options.format == "tokens":  # Megatron names a shard by its prefix
+        files = list(filter(None, [store.stat(f"{path}.bin")]))
     if not files and pattern:
         files = _matching(store, path)
     if not files:
@@ -149,7 +152,7 @@ def _in_folder(store: Store, folder: str) -> list[Entry]:
     data = {name: entry for name, entry in kept.items() if format_named(name) or "." not in posixpath.basename(name)}
     if store.options.format == "tokens":
         data = {name: entry for name, entry in kept.items() if format_named(name) == "tokens"} or data
-    if data and (others := sorted(kept.keys() - data.keys())):
+    if data and (others := sorted(kept.keys() - data.keys() - sidecars_among(kept, store.options))):
         warn(
             f"{store.show(folder)}: passing over {len(others)} file(s) not named as data, such as {others[0]}. "
             "To read them, give a pattern."
