@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,6 +29,9 @@ class Origin(Protocol):
 
     def locate(self, tag: np.void) -> str:
         """The file and line of the record with this tag."""
+
+    def as_written(self, tag: np.void, value: Any) -> Any:
+        """A value of the record with this tag, without the nulls that a table's schema filled in."""
 
 
 @dataclass(frozen=True, kw_only=True)

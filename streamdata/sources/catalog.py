@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import xxhash
@@ -16,6 +17,7 @@ from streamdata.sources.formats.base import Layout, Reading
 from streamdata.sources.formats.detect import open_layout
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
+from streamdata.sources.schema_nulls import SchemaNulls
 from streamdata.sources.stores.base import Entry, Store
 
 _OPEN_LAYOUTS = 64
@@ -43,6 +45,10 @@ class Catalog(ABC):
     @abstractmethod
     def identity(self) -> str:
         """What a saved state must match."""
+
+    @cached_property
+    def schema_nulls(self) -> SchemaNulls:
+        return SchemaNulls(self.open)
 
 
 def _nothing_opened() -> tuple[threading.Lock, _Opened]:

@@ -12,6 +12,7 @@ import xxhash
 from streamdata.core.chunks import Record
 from streamdata.sources.catalog import Catalog
 from streamdata.sources.formats.base import Batch, Layout, counted_batch
+from streamdata.sources.schema_nulls import UNSTATED_SCHEMA
 
 _UNIT_ROWS = 1000
 _BATCH_ROWS = 250
@@ -57,6 +58,11 @@ def _own_steps(step: Any) -> Any:
     return step
 
 
+def _from_tables(step: Any) -> bool:
+    inner = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    return step.iter_arrow is not None or any(map(_from_tables, inner))
+
+
 def _digest(records: list[Record]) -> str:
     plain = [{k: v for k, v in record.items() if isinstance(v, str | int | float | bytes)} for record in records]
     return xxhash.xxh64_hexdigest(ascii(plain).encode())
@@ -74,6 +80,9 @@ class TableCatalog(Catalog, Layout):
 
     def open(self, part: int) -> Layout:
         return self
+
+    def schema(self, unit: int) -> Any:
+        return self._stored.features.arrow_schema
 
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         first, rows = unit * _UNIT_ROWS, self.weights[unit]
@@ -95,6 +104,11 @@ class TableCatalog(Catalog, Layout):
 class _Shard(Layout):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.weights = dataset, [1]
+
+    def schema(self, unit: int) -> Any:
+        if self._dataset.features is not None:
+            return self._dataset.features.arrow_schema
+        return UNSTATED_SCHEMA if _from_tables(self._dataset._ex_iterable) else None
 
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         start = 0

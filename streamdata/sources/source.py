@@ -51,6 +51,9 @@ class Source(Stage):
         catalog, file = self.location.catalog, int(tag["file"])
         return f"{catalog.show(file)}, {catalog.open(file).locate(int(tag['unit']), int(tag['place']))}"
 
+    def as_written(self, tag: np.void, value: Any) -> Any:
+        return self.location.catalog.schema_nulls.removed(value, tag)
+
     def run(self, scope: Scope, state: State) -> Output:
         lane = scope.lane
         pieces = share_of(self.location.catalog.sizes, lane.share, lane.count)

@@ -104,7 +104,7 @@ def read_arrow(content: Content, options: SourceOptions, columns: frozenset[str]
                         numbers = np.arange(first, first + len(part))
                         starts, sizes = start + numbers * row_bytes, np.full(len(part), row_bytes)
                         decode = partial(decode_rows, part, options, None)
-                        yield Batch(starts, sizes, content.total, -(rows + numbers + 1), decode)
+                        yield Batch(starts, sizes, content.total, -(rows + numbers + 1), decode, schema=part.schema)
                     rows, start = rows + len(table), file.tell()
             if has_footer:
                 footer = file.read(_LARGEST_FOOTER)

@@ -60,6 +60,7 @@ class Batch(NamedTuple):
     places: Indices  # for `Layout.locate`
     decode: Callable[[Indices], Decoded]
     at_path: bool = False  # whether the format has already followed `records=`
+    schema: Any = None  # Arrow's, if the records come from a table
 
 
 class Layout(ABC):
@@ -72,6 +73,10 @@ class Layout(ABC):
     @abstractmethod
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         """The unit's records. Columns other than `columns` may be left out."""
+
+    def schema(self, unit: int) -> Any:
+        """The Arrow schema of the unit's records, or None if they come from no table."""
+        return next((batch.schema for batch in self.read(unit, None)), None)
 
     def locate(self, unit: int, place: int | None) -> str:
         """A place in words. Unless a format says otherwise it is a line number, or minus a record's number."""

@@ -68,6 +68,9 @@ class Parquet(Layout):
         tested = {test[0] for group in filters for test in (group if isinstance(group, list) else [group])}
         return [name for name in self._names if name in names or name in tested]
 
+    def schema(self, unit: int) -> Any:
+        return self._metadata.schema.to_arrow_schema()
+
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         group = self._groups[unit]
         rows, row_bytes = group.num_rows, max(1, group.total_byte_size // group.num_rows)
@@ -129,9 +132,9 @@ def read_packed_parquet(content: Content, options: SourceOptions, columns: froze
     if len(data) > options.max_record_bytes:
         raise UnreadableError("this Parquet file is too large to be read inside an archive. Unpack it.")
     layout = Parquet(lambda _start, _stop: io.BytesIO(data), len(data), options)
-    before = 0
+    before, schema = 0, layout.schema(0)
     for unit, weight in enumerate(layout.weights):
         if weight:
             for batch in layout.read(unit, columns):
-                yield batch._replace(starts=batch.starts + before, total=sum(layout.weights))
+                yield batch._replace(starts=batch.starts + before, total=sum(layout.weights), schema=schema)
         before += weight
