@@ -11,7 +11,8 @@ from streamdata.core.log import warn
 from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.insertion.experiments import LAST_POSITION, Experiment, Explicit, Random
 from streamdata.sources.formats.base import BARE_VALUE
-from streamdata.sources.formats.shaping import as_ids, missing_column
+from streamdata.sources.formats.shaping import missing_column
+from streamdata.sources.formats.token_records import as_ids
 from streamdata.sources.items import Item, read_items
 from streamdata.sources.location import Location
 from streamdata.tokenization.base import Encoded, Tokenizer, wrap

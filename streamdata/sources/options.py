@@ -33,7 +33,7 @@ class SourceOptions(Options):
     skip_rows: int = Field(0, ge=0, description="Lines above the header of a CSV file.")
 
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = Field(
-        None, description="Of token shards without a header (little-endian)."
+        None, description="Of ids without a header or an index, or stored as bytes (little-endian)."
     )
     column: str | None = Field(None, description="The column of ids, for format: tokens. Default: input_ids.")
 

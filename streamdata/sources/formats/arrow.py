@@ -13,6 +13,7 @@ from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.base import Batch, Decoded, Fault, UnreadableError, too_large
 from streamdata.sources.formats.content import Content, Forward
+from streamdata.sources.formats.token_records import token_columns
 from streamdata.sources.options import SourceOptions
 
 FILE_MAGIC = b"ARROW1\0\0"
@@ -38,8 +39,8 @@ def needed_columns(names: list[str], later: frozenset[str] | None, options: Sour
     if len(set(names)) < len(names):
         raise UnreadableError(f"two columns have one name, among {', '.join(names)}. Rename one.")
     if options.format == "tokens" and not options.records:
-        ids = options.column or ("input_ids" if "input_ids" in names else "tokens")
-        later = frozenset({ids} | {"labels"}.intersection(names))
+        ids, labels, masks = token_columns(names, options)
+        later = frozenset({ids, labels or ids, *masks})
     # Where one is missing all are kept, so that the error can list them.
     return [name for name in names if name in later] if later and later <= set(names) else names
 

@@ -46,6 +46,15 @@ class Fault(NamedTuple):
     outcome: Literal["bad", "repaired", "excluded"] = "bad"
 
 
+def stands(fault: Fault | None) -> bool:
+    """Whether a record with this fault is still to be delivered."""
+    return fault is None or fault.outcome == "repaired"
+
+
+def missing_column(column: str, record: dict[str, Any], remedy: str) -> str:
+    return f"the record has no '{column}'. Its columns are: {', '.join(map(str, record)) or 'none'}. {remedy}"
+
+
 class Decoded(NamedTuple):
     content: list[Any] | tuple[Indices, dict[str, Ids]]  # records, or the offsets and tokens of documents
     faults: dict[int, Fault]  # by position; a record that could not be read leaves a stand-in there

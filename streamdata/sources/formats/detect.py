@@ -19,6 +19,7 @@ from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineDecoder, LineRanges, read_lines
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.text import decode_text, read_text, read_xml
+from streamdata.sources.formats.token_headers import has_header
 from streamdata.sources.options import SourceOptions
 
 _MOST_LAYERS = 3
@@ -41,7 +42,7 @@ _REFUSED = {
 
 def open_layout(file: OpenFile, reading: Reading) -> Layout:
     layout = _choose(file, reading)
-    layout.signature = zlib.crc32(file.head)
+    layout.signature = zlib.crc32(file.head, layout.signature)
     return layout
 
 
@@ -66,7 +67,7 @@ def _choose(file: OpenFile, reading: Reading) -> Layout:
 
 def _is_token_shard(head: bytes, name: str, options: SourceOptions) -> bool:
     """Ids without a header can be any bytes, so they are what is left when the file is nothing else."""
-    if head.startswith(tokens.MAGIC):
+    if has_header(head):
         return True
     if unpacks(head) or head.startswith(_ARROW) or _is_tar(head, options) or _JSON_IDS.match(head):
         return False
@@ -144,8 +145,11 @@ def _kind_of_text(head: bytes, name: str, options: SourceOptions) -> str:
     start = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if kind := _kind_of_json(start, named, options, whole=len(head) < HEAD_BYTES):
         return kind
-    if head.startswith(tokens.MAGIC) or named == "tokens":
-        raise UnreadableError("this looks like a token shard. Set the source's format to tokens.")
+    if has_header(head) or named == "tokens" or (b"\0" in head and name.endswith(".ds")):
+        raise UnreadableError(
+            "this looks like a token shard. Set the source's format to tokens, and its dtype if the shard has neither "
+            "a header nor an index. If it is plain text, set the format to text."
+        )
     if _WEB_PAGE.match(start) and named != "xml" and not re.search(r"\.html?\b", name, re.IGNORECASE):
         raise UnreadableError("this is a web page. Use the link to the raw file, or set the format to text.")
     if named in _JSON or not start:
