@@ -1,6 +1,9 @@
 import datetime
 import gzip
+import io
+import json
 import random
+import tracemalloc
 
 import datasets
 import psutil
@@ -8,10 +11,13 @@ import pyarrow as pa
 import pytest
 
 import streamdata as sd
+from streamdata.sources.formats.arrow_rows import reporting
+from streamdata.sources.formats.base import UnreadableError
 from streamdata.sources.stores.local import LocalStore
 from tests.sources.reading import (
     as_arrow,
     as_parquet,
+    assert_lanes_split,
     assert_resumes,
     put,
     read,
@@ -173,3 +179,90 @@ def test_objects_that_datasets_stored_as_json_come_back_as_objects(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     dataset.to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "saved") == read(tmp_path / "a.parquet") == rows
+
+
+def as_polars_writes(table, batch=7):
+    """An Arrow file whose schema has no mark and no length before it, so that only the footer can find it."""
+    with pa.ipc.new_file(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, batch)
+    data = sink.getvalue()
+    end = 16 + int.from_bytes(data[12:16], "little")
+    return data[:8] + data[16:end] + bytes(8) + data[end:]
+
+
+VIEWS = pa.schema({"id": pa.string_view(), "text": pa.string_view()})
+NESTED_VIEWS = [row | {"turns": [{"says": row["text"]}] * (i % 3), "kind": "ab"[i % 2]} for i, row in enumerate(ROWS)]
+
+
+def test_arrow_files_of_polars(tmp_path):
+    turns = pa.field("turns", pa.large_list(pa.struct({"says": pa.string_view()})))
+    table = pa.Table.from_pylist(NESTED_VIEWS, VIEWS.append(turns))
+    table = table.append_column("kind", pa.array([row["kind"] for row in NESTED_VIEWS]).dictionary_encode())
+    path = put(tmp_path / "a.arrow", data := as_polars_writes(table))
+    assert read(path) == read(put(tmp_path / "a.arrow.gz", gzip.compress(data))) == NESTED_VIEWS
+    assert_lanes_split(sd.source(path), NESTED_VIEWS, lanes=8)
+    assert_resumes(lambda: sd.source(path).shuffle(5), cuts=[9])
+    assert "record batch 2, record 3: " in refusal(
+        put(path, as_polars_writes(pa.table({"text": ["a"] * 9 + ["a" * 99]}))), max_record_bytes=50
+    )
+    assert "truncated" in refusal(put(path, data[:-20]))
+    assert "joined" in refusal(put(path, data * 2))
+
+
+def test_views_are_shared_among_lanes_and_filtered(tmp_path):
+    path = put(tmp_path / "a.parquet", as_parquet(pa.Table.from_pylist(ROWS, VIEWS)))
+    assert_lanes_split(sd.source(path), ROWS, lanes=8)
+    assert read(path, filters=[[("id", "in", ["3", "17"])], [("id", "==", "5")]]) == [ROWS[3], ROWS[5], ROWS[17]]
+    assert "filters do not fit" in refusal(path, filters=[("id", "==", 5)])
+
+
+def test_what_arrow_cannot_do_is_not_called_corruption():
+    with pytest.raises(UnreadableError, match=r"cannot read .* Upgrade pyarrow"), reporting("Arrow"):
+        pa.array([{"a": 1}]).cast(pa.int8())
+
+
+LARGE = "large " * 20_000
+FORMS_OF_TEXT = {
+    "text": lambda texts: pa.array(texts),
+    "category": lambda texts: pa.array(texts).dictionary_encode(),
+    "view": lambda texts: pa.array(texts, pa.string_view()),
+    "json": lambda texts: pa.array([json.dumps(text) for text in texts], pa.json_()),
+    "nested": lambda texts: pa.array([text and [{"says": text}] for text in texts]),
+    "map": lambda texts: pa.array([text and [("k", text)] for text in texts], pa.map_(pa.string(), pa.string())),
+    "numbers": lambda texts: pa.array([text and [0] * (len(text) // 8) for text in texts]),
+}
+
+
+def as_packed_arrow(table):
+    with pa.ipc.new_file(sink := io.BytesIO(), table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as out:
+        out.write_table(table)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_packed_arrow])
+@pytest.mark.parametrize("form", FORMS_OF_TEXT)
+def test_the_limit_holds_for_each_row_as_it_is_decoded(tmp_path, write, form):
+    table = pa.table({"value": FORMS_OF_TEXT[form]([None, *["a"] * 1100, LARGE, "b"])})
+    path = put(tmp_path / "a", write(table))
+    assert "record 1102: a record is larger than the limit" in refusal(path, max_record_bytes=len(LARGE) - 1)
+    assert len(list(sd.source(path, max_record_bytes=len(LARGE) - 1).take(1101))) == 1101
+    assert len(read(path, max_record_bytes=len(LARGE) + 9)) == 1103
+
+
+@pytest.mark.parametrize("form", ["text", "category"])
+def test_a_value_that_a_dictionary_repeats_is_decoded_a_few_rows_at_a_time(tmp_path, form):
+    column = pa.DictionaryArray.from_arrays([0] * 3000 + [1] * 1100, ["short", LARGE])
+    path = put(tmp_path / "a.parquet", as_parquet(pa.table({"text": column}), store_schema=form == "category"))
+    before, held = pa.total_allocated_bytes(), []
+
+    def measure(record):
+        held.append(pa.total_allocated_bytes() - before + tracemalloc.get_traced_memory()[0])
+        return {"length": len(record["text"])}
+
+    tracemalloc.start()
+    try:
+        lengths = [record["length"] for record in sd.source(path).map(measure)]
+    finally:
+        tracemalloc.stop()
+    assert lengths == [5] * 3000 + [len(LARGE)] * 1100
+    assert max(held) < 1100 * len(LARGE) / 8

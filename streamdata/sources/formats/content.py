@@ -2,10 +2,13 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from streamdata.sources.files import HEAD_BYTES
+
+Opener = Callable[[int, int], Any]  # gives a file object that can seek, and has this range at hand
 
 
 class Content:

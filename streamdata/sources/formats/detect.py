@@ -1,17 +1,20 @@
 """Chooses a file's format. Its content decides; its name counts only where the content could be several things."""
 
 import codecs
+import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from streamdata.sources.files import HEAD_BYTES, OpenFile
+import numpy as np
+
+from streamdata.sources.files import HEAD_BYTES, OpenFile, Seekable
 from streamdata.sources.formats import tokens, zip_archive
 from streamdata.sources.formats.base import Batch, Layout, Reading, UnreadableError, filters_need_parquet
 from streamdata.sources.formats.compression import compression_of, unpack, unpacks
-from streamdata.sources.formats.content import Content
+from streamdata.sources.formats.content import Content, Forward, Opener
 from streamdata.sources.formats.delimited import read_delimited
 from streamdata.sources.formats.encodings import as_utf8, encoding_of, ends_lines_with_cr
 from streamdata.sources.formats.json_stream import read_json
@@ -25,6 +28,8 @@ from streamdata.sources.options import SourceOptions
 _MOST_LAYERS = 3
 _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _ARROW = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+# A stream's schema follows a mark or, in old files, its own length. Polars writes neither before it.
+_ARROW_BUT_NO_STREAM = re.compile(rb"ARROW1\0\0[\x01-\x1f]\0\0\0")
 _JSON = {"json", "jsonl"}
 _BINARY = {"parquet", "arrow", "zip", "webdataset"}
 _JSON_IDS = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*(\{\s*"[ -~]+"\s*:|\[(\s*\d+\s*[,\]]){2})')
@@ -39,6 +44,8 @@ _REFUSED = {
     b"PK\x03\x04": "this is a ZIP archive inside another archive. Unpack the outer one.",
 }
 
+_ByFooter = Callable[[Opener, int, SourceOptions], Layout]
+
 
 def open_layout(file: OpenFile, reading: Reading) -> Layout:
     layout = _choose(file, reading)
@@ -51,10 +58,8 @@ def _choose(file: OpenFile, reading: Reading) -> Layout:
     if head.startswith(zip_archive.MAGIC):
         return zip_archive.ZipArchive(file, options, read_content)
     _refuse_known_strangers(head)
-    if _PARQUET.match(head):
-        from streamdata.sources.formats.parquet import Parquet
-
-        return Parquet.of(file, options)
+    if by_footer := _read_by_footer(head):
+        return by_footer(partial(Seekable, file), file.size, options)
     if options.format == "tokens" and _is_token_shard(head, file.shown, options):
         return tokens.TokenShard(file, reading)
     binary = compression_of(head) or head.startswith(_ARROW) or _is_tar(head, options)
@@ -100,10 +105,8 @@ def read_content(
     if compression_of(content.head):
         raise UnreadableError(f"it is compressed more than the limit of {_MOST_LAYERS} times over. Unpack it.")
     _refuse_known_strangers(content.head)
-    if _PARQUET.match(content.head):
-        from streamdata.sources.formats.parquet import read_packed_parquet
-
-        return read_packed_parquet(content, options, columns)
+    if by_footer := _read_by_footer(content.head):
+        return _read_in_memory(by_footer, content, options, columns)
     if options.filters:
         raise filters_need_parquet()
     if content.head.startswith(_ARROW):
@@ -123,6 +126,37 @@ def read_content(
     if kind in {"csv", "tsv"}:
         return read_delimited(content, options, "," if kind == "csv" else "\t")
     return {"json": read_json, "xml": read_xml, "text": read_text}[kind](content, options)
+
+
+def _read_by_footer(head: bytes) -> _ByFooter | None:
+    if _PARQUET.match(head):
+        from streamdata.sources.formats.parquet import Parquet
+
+        return Parquet
+    if _ARROW_BUT_NO_STREAM.match(head):
+        from streamdata.sources.formats.arrow import ArrowByFooter
+
+        return ArrowByFooter
+    return None
+
+
+def _read_in_memory(
+    by_footer: _ByFooter, content: Content, options: SourceOptions, columns: frozenset[str] | None
+) -> Iterator[Batch]:
+    """Inside an archive nothing can be read by ranges."""
+    data = Forward(content.blocks).read(options.max_record_bytes + 1)
+    if len(data) > options.max_record_bytes:
+        raise UnreadableError("this file is too large to be read compressed or inside an archive. Unpack it.")
+    layout = by_footer(lambda _start, _stop: io.BytesIO(data), len(data), options)
+    if options.filters and not layout.may_be_parquet:
+        raise filters_need_parquet()
+    before, rows, total, schema = 0, 0, sum(layout.weights), layout.schema(0)
+    for unit, weight in enumerate(layout.weights):
+        if weight:
+            for batch in layout.read(unit, columns):
+                places = -np.arange(rows + 1, (rows := rows + len(batch.starts)) + 1)
+                yield batch._replace(starts=batch.starts + before, total=total, places=places, schema=schema)
+        before += weight
 
 
 def _json_lines(options: SourceOptions) -> LineDecoder:

@@ -1,6 +1,5 @@
 """Parquet. A unit is a row group, and only the needed columns are fetched."""
 
-import io
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,24 +10,26 @@ import pyarrow.parquet as pq
 
 from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
-from streamdata.sources.files import OpenFile, Seekable
-from streamdata.sources.formats.arrow import decode_rows, needed_columns, reporting, rows_per_batch
+from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, reporting
+from streamdata.sources.formats.arrow_sizes import MOST_BYTES, MOST_ROWS, small_slices
 from streamdata.sources.formats.base import Batch, Decoded, Fault, Layout, UnreadableError, row_batch, too_large
-from streamdata.sources.formats.content import Content, Forward
+from streamdata.sources.formats.content import Opener
 from streamdata.sources.options import SourceOptions
 
 _ONE_REQUEST_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
+_ROWS_AT_ONCE = 16  # each may be a copy of a large value that the file holds once
 
 
 class Parquet(Layout):
     may_be_parquet = True
 
-    def __init__(self, opener: Callable[[int, int], Any], size: int, options: SourceOptions) -> None:
+    def __init__(self, opener: Opener, size: int, options: SourceOptions) -> None:
         self._open, self._options = opener, options
         with reporting("Parquet"):
             self._metadata = pq.read_metadata(opener(0, 0))
-            self._names: list[str] = self._metadata.schema.to_arrow_schema().names
+            self._schema = self._metadata.schema.to_arrow_schema()
+            self._names: list[str] = self._schema.names
             self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
             self._refuse_joined_files(size)
         self._rows_before = np.cumsum([0, *(group.num_rows for group in self._groups)]).tolist()
@@ -37,10 +38,6 @@ class Parquet(Layout):
         self._matching: set[int] | None = None
         if options.filters:
             self._filter, self._matching = self._plan_filter()
-
-    @classmethod
-    def of(cls, file: OpenFile, options: SourceOptions) -> "Parquet":
-        return cls(partial(Seekable, file), file.size, options)
 
     def _refuse_joined_files(self, size: int) -> None:
         """After `cat`, the last footer would describe the first file's bytes."""
@@ -57,38 +54,46 @@ class Parquet(Layout):
         try:
             expression = pq.filters_to_expression(self._options.filters)
             fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(pa.PythonFile(self._open(0, 0), mode="r"))
+            if (tested := _without_views(self._schema, self._tested())).types != [
+                self._schema.field(name).type for name in tested.names
+            ]:
+                tested.empty_table().filter(expression)
+                return expression, set(range(len(self._groups)))  # Arrow cannot compare the statistics of views
             return expression, {group.id for group in fragment.subset(expression).row_groups}
         except (pa.ArrowException, ValueError, TypeError) as error:
-            columns = ", ".join(self._names)
-            raise UnreadableError(f"filters do not fit ({first_line(error)}). The columns are: {columns}.") from None
+            raise UnreadableError(
+                f"filters do not fit ({first_line(error)}). The columns are: {', '.join(self._names)}. Correct filters."
+            ) from None
 
-    def _columns(self, later: frozenset[str] | None) -> list[str]:
-        names = needed_columns(self._names, later, self._options)
+    def _tested(self) -> set[str]:
         filters: list[Any] = self._options.filters or []
-        tested = {test[0] for group in filters for test in (group if isinstance(group, list) else [group])}
-        return [name for name in self._names if name in names or name in tested]
+        return {test[0] for group in filters for test in (group if isinstance(group, list) else [group])}
 
     def schema(self, unit: int) -> Any:
-        return self._metadata.schema.to_arrow_schema()
+        return self._schema
 
     def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
         group = self._groups[unit]
         rows, row_bytes = group.num_rows, max(1, group.total_byte_size // group.num_rows)
         if row_bytes > self._options.max_record_bytes:
             raise too_large(self._options, -self._rows_before[unit] - 1)
-        for first, count, decode in self._parts(unit, self._columns(columns), rows_per_batch(row_bytes)):
+        needed = {*needed_columns(self._names, columns, self._options), *self._tested()}
+        for first, count, decode in self._parts(unit, [name for name in self._names if name in needed], row_bytes):
             yield row_batch(decode, first, count, rows, row_bytes, self._rows_before[unit])
 
     def _parts(
-        self, unit: int, columns: list[str], step: int
+        self, unit: int, columns: list[str], row_bytes: int
     ) -> Iterator[tuple[int, int, Callable[[Indices], Decoded]]]:
         rows = self._groups[unit].num_rows
         if self._matching is not None and unit not in self._matching:
-            yield from ((first, min(step, rows - first), _all_excluded) for first in range(0, rows, step))
+            yield from ((first, min(MOST_ROWS, rows - first), _all_excluded) for first in range(0, rows, MOST_ROWS))
             return
         start, stop, needed = _extent(self._groups[unit], columns)
         at_once = stop - start <= min(_ONE_REQUEST_BYTES, needed * 5 // 4 + (1 << 16))
-        first = 0
+        # A column that stays a dictionary comes with a copy of it each time.
+        categories = [name for name in columns if "dictionary<" in str(self._schema.field(name).type)]
+        most_rows = MOST_ROWS if _extent(self._groups[unit], categories)[2] > MOST_BYTES // 16 else _ROWS_AT_ONCE
+        done, step = 0, min(most_rows, max(1, MOST_BYTES // row_bytes))
         with reporting("Parquet"):
             file = pq.ParquetFile(
                 self._open(start, stop if at_once else start),
@@ -97,17 +102,38 @@ class Parquet(Layout):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            for table in file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False):
-                yield first, len(table), partial(decode_rows, table, self._options, self._kept(table))
-                first += len(table)
-        if first != rows:
-            raise UnreadableError(f"a row group holds {first} rows, not {rows}: it is corrupt. Fetch the file again.")
+            for table in _gathered(file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False)):
+                for first, part in small_slices(table, self._options, self._rows_before[unit] + done):
+                    yield done + first, len(part), partial(decode_rows, part, self._options, self._kept(part))
+                done += len(table)
+        if done != rows:
+            raise UnreadableError(f"a row group holds {done} rows, not {rows}: it is corrupt. Fetch the file again.")
 
     def _kept(self, table: Any) -> Any:
         if self._filter is None:
             return None
-        numbered = pa.Table.from_batches([table]).append_column("\0row", pa.array(np.arange(len(table))))
+        schema = _without_views(table.schema, self._tested())
+        tested = pa.Table.from_batches([table.select(schema.names)]).cast(schema)
+        numbered = tested.append_column("\0row", pa.array(np.arange(len(table))))
         return np.isin(np.arange(len(table)), numbered.filter(self._filter)["\0row"].to_numpy())
+
+
+def _without_views(schema: Any, names: set[str]) -> Any:
+    """These columns, in types that Arrow can filter."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return pa.schema(field.with_type(plain.get(field.type, field.type)) for field in schema if field.name in names)
+
+
+def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
+    held: list[Any] = []
+    size = 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.get_total_buffer_size()) >= MOST_BYTES or len(held) * len(table) >= MOST_ROWS:
+            joined, held, size = table if len(held) == 1 else pa.concat_batches(held), [], 0
+            yield joined
+    if held:
+        yield pa.concat_batches(held)
 
 
 def _all_excluded(wanted: Indices) -> Decoded:
@@ -124,17 +150,3 @@ def _extent(group: Any, columns: list[str] | None) -> tuple[int, int, int]:
             spans.append((start, start + chunk.total_compressed_size))
     spans = spans or [(0, 0)]
     return min(start for start, _ in spans), max(stop for _, stop in spans), sum(b - a for a, b in spans)
-
-
-def read_packed_parquet(content: Content, options: SourceOptions, columns: frozenset[str] | None) -> Iterator[Batch]:
-    """Parquet inside an archive cannot be read by ranges, so it is held in memory."""
-    data = Forward(content.blocks).read(options.max_record_bytes + 1)
-    if len(data) > options.max_record_bytes:
-        raise UnreadableError("this Parquet file is too large to be read inside an archive. Unpack it.")
-    layout = Parquet(lambda _start, _stop: io.BytesIO(data), len(data), options)
-    before, schema = 0, layout.schema(0)
-    for unit, weight in enumerate(layout.weights):
-        if weight:
-            for batch in layout.read(unit, columns):
-                yield batch._replace(starts=batch.starts + before, total=sum(layout.weights), schema=schema)
-        before += weight
