@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 from hypothesis import given
@@ -89,3 +90,28 @@ def test_a_name_twice_in_the_header_is_an_error(tmp_path):
 def test_what_the_csv_module_writes_comes_back(tmp_path, cells, delimiter):
     rows = [{"id": str(i), "text": cell} for i, cell in enumerate(cells)]
     assert read(put(tmp_path / "a.csv", as_csv(rows, delimiter=delimiter))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("a.csv", ";"), ("a.csv", "|"), ("a.csv", "\t"), ("a.tsv", ","), ("a.tsv", ";;")]
+)
+def test_one_column_keeps_the_mark_that_ends_each_value(tmp_path, name, mark):
+    values = [f"x = {number}{mark}" for number in range(4)]
+    assert texts(put(tmp_path / name, "\n".join(["text", *values]))) == values
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_one_column_or_a_table_below_a_title_names_both_readings(tmp_path, name):
+    path = put(tmp_path / name, "text\nweir;dam\nleat;channel\n")
+    message = refusal(path, on_error="skip")
+    assert "skip_rows" in message
+    assert read(path, skip_rows=1) == [{"weir": "leat", "dam": "channel"}]
+    delimiter = re.search("For one column, set delimiter: '(.+?)'", message)[1]
+    assert texts(path, delimiter=delimiter) == ["weir;dam", "leat;channel"]
+
+
+def test_a_last_comma_in_one_column_is_not_lost_in_silence(tmp_path):
+    path = put(tmp_path / "a.csv", "text\nDear Ada,\nyours\n")
+    assert "line 2: split at ','" in refusal(path)
+    assert texts(path, delimiter=",") == ["Dear Ada", "yours"]
+    assert texts(path, delimiter="|") == texts(put(path, 'text\n"Dear Ada,"\nyours\n')) == ["Dear Ada,", "yours"]

@@ -72,3 +72,11 @@ def test_byte_ranges_hold_every_line_once(tmp_path, lines, last, unit, block, ov
     with sizes(unit=unit, block=block, overshoot=overshoot):
         assert read(path) == expected
         assert_lanes_split(sd.source(path), expected, lanes)
+
+
+@pytest.mark.parametrize("first", ['{"a": 1}', '{"a": is how it starts', '[{"a": 1}] too'])
+def test_text_that_begins_like_json_names_both_readings(tmp_path, first):
+    path = put(tmp_path / "a.txt", f"{first}\nand prose")
+    assert "if it is not JSON, set the source's format to text" in refusal(path)
+    assert texts(path, format="text") == [first, "and prose"]
+    assert "format" not in refusal(put(tmp_path / "a.jsonl", path.read_bytes())).removeprefix(str(tmp_path))

@@ -21,7 +21,10 @@ _MOST_TITLE_ROWS = 5
 _END_OF_FILE = "\x1a"  # as DOS tools mark it
 _INDEX_COLUMN = "Unnamed: 0"  # as pandas and datasets call it
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$')
-_TITLE_REMEDY = "If a title stands above the header, set skip_rows; if the separator is another, set delimiter."
+_REMEDY = (
+    "If a title stands above the header, set skip_rows; if the separator is another, set delimiter; "
+    "if it is part of a value, put that value in quotes."
+)
 
 
 def read_delimited(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Batch]:
@@ -57,20 +60,19 @@ def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Ite
     hint = _EXCEL_HINT.match(sample[0]) if sample else None
     sample = list(dropwhile(lambda line: not line.strip(), sample[bool(hint) :]))
     stated = options.delimiter or (hint[1] if hint else None)
-    dialects = [_dialect(delimiter, sample, options) for delimiter in stated or _DELIMITERS]
-    dialect = max(dialects, key=lambda one: _fit(one, "\n".join(sample), usual_delimiter))
+    place = options.skip_rows + bool(hint) + 1
+    dialect = _dialect(stated or _find_delimiter(sample, options, usual_delimiter, place), sample, options)
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
     lines = _Lines(content, options)
     rows = csv.reader(islice(lines, options.skip_rows + bool(hint), None), strict=True, **dialect)
     header: list[str] = []
-    place = options.skip_rows + bool(hint) + 1
     try:
         for row in rows:
             if any(cell.strip() for cell in row) and row != [_END_OF_FILE]:
                 if not header:
                     header = _checked_header(row, lines.fault, place)
                 else:
-                    record = lines.fault or _record(header, row)
+                    record = lines.fault or _record(header, row, dialect["delimiter"], guessed=not stated)
                     yield Found(lines.row_start, lines.offset - lines.row_start, place, record)
             lines.row_start, lines.fault, place = lines.offset, None, lines.number + 1
     except csv.Error as error:
@@ -91,18 +93,35 @@ def _dialect(delimiter: str, sample: list[str], options: SourceOptions) -> dict[
     }
 
 
-def _fit(dialect: dict[str, Any], sample: str, usual: str) -> tuple[float, int]:
-    """Best is what splits the header, and the most rows into as many fields. On a tie, what the name says."""
-    widths: list[int] = []
-    with suppress(csv.Error):
-        widths.extend(len(row) for row in islice(csv.reader(io.StringIO(sample), **dialect), 50) if row)
-    is_usual = dialect["delimiter"] == usual
-    if widths and widths[0] > 1:
-        return Counter(widths)[widths[0]] / len(widths), 1000 * is_usual + widths[0]
-    # A table below a title must fail to match it, rather than be read as one column.
-    below = list(dropwhile(lambda width: width == 1, widths))
-    is_table = len(below) > 1 and len(below) + _MOST_TITLE_ROWS >= len(widths) and len(set(below[:-1])) == 1
-    return 0, 2 * (is_table and below[0] == below[1]) + is_usual
+def _find_delimiter(sample: list[str], options: SourceOptions, usual: str, place: int) -> str:
+    """What splits the header, and the most rows into as many fields. On a tie, or if none does, what the name says."""
+    tables: dict[str, list[list[str]]] = {delimiter: [] for delimiter in _DELIMITERS}
+    for delimiter, rows in tables.items():
+        reader = csv.reader(io.StringIO("\n".join(sample)), **_dialect(delimiter, sample, options))
+        with suppress(csv.Error):
+            rows.extend(filter(None, islice(reader, 50)))
+    fits = {
+        delimiter: (sum(len(row) == len(rows[0]) for row in rows) / len(rows), delimiter == usual, len(rows[0]))
+        for delimiter, rows in tables.items()
+        if rows and len(rows[0]) > 1
+    }
+    if fits:
+        return max(fits, key=fits.__getitem__)
+    titled = [delimiter for delimiter, rows in tables.items() if _is_table_below_a_title(rows)]
+    if titled and usual not in titled:
+        raise UnreadableError(
+            f"this is either one column whose values hold {titled[0]!r}, or a table below a title. "
+            f"For one column, set delimiter: {usual!r}. For a table, set skip_rows to the lines above its header.",
+            place,
+        )
+    return usual
+
+
+def _is_table_below_a_title(rows: list[list[str]]) -> bool:
+    below = list(dropwhile(lambda row: len(row) == 1, rows))
+    widths = [len(row) for row in below]
+    is_even = len(below) > 1 and widths[0] == widths[1] and len(set(widths[:-1])) == 1  # the last may be cut short
+    return is_even and len(below) + _MOST_TITLE_ROWS >= len(rows) and any(map(str.strip, below[0][1:]))
 
 
 def _checked_header(row: list[str], fault: Fault | None, place: int) -> list[str]:
@@ -112,20 +131,23 @@ def _checked_header(row: list[str], fault: Fault | None, place: int) -> list[str
         raise UnreadableError(fault.message, place)
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
-        raise UnreadableError(f"the header has '{twice}' twice. Rename one. {_TITLE_REMEDY}", place)
+        raise UnreadableError(f"the header has '{twice}' twice. Rename one. {_REMEDY}", place)
     return header
 
 
-def _record(header: list[str], row: list[str]) -> dict[str, str] | Fault:
+def _record(header: list[str], row: list[str], delimiter: str, *, guessed: bool) -> dict[str, str] | Fault:
     if [cell.strip() for cell in row] == header:  # joined files repeat it
         return Fault("repeated_header", outcome="excluded")
-    while len(row) > len(header) and not row[-1]:
+    # Under a header of one column, nothing shows that a last comma is a separator and not text.
+    while len(row) > len(header) and not row[-1] and not (guessed and len(header) == 1):
         row.pop()
     named = max(i for i, name in enumerate(header) if name) + 1
     # Only the first column may go without a name: pandas writes its index there.
     unnamed = [cell for name, cell in zip(header[1:], row[1:], strict=False) if cell and not name]
     if unnamed or not named <= len(row) <= len(header):
         shown = ", ".join(filter(None, header))
-        message = f"the row has {len(row)} field(s), which the header ({shown:.200}) does not match. {_TITLE_REMEDY}"
-        return Fault("wrong_field_count", message)
+        cause = (
+            f"split at {delimiter!r}, the row has {len(row)} field(s), which the header ({shown:.200}) does not match"
+        )
+        return Fault("wrong_field_count", f"{cause}. {_REMEDY}")
     return {name or _INDEX_COLUMN: cell for name, cell in zip(header, row, strict=False) if name or cell}

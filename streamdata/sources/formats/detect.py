@@ -66,7 +66,7 @@ def _choose(file: OpenFile, reading: Reading) -> Layout:
     if not (binary or options.reads_items or ends_lines_with_cr(head)) and encoding_of(head, options) == "utf-8":
         kind = _kind_of_text(head, file.shown, options)
         if kind == "jsonl" or (kind == "text" and options.sample_by == "line"):
-            return LineRanges(file, options, _json_lines(options) if kind == "jsonl" else decode_text)
+            return LineRanges(file, options, _json_lines(file.shown, options) if kind == "jsonl" else decode_text)
     return _Whole(file, options)
 
 
@@ -122,10 +122,12 @@ def read_content(
     content = as_utf8(content, options)
     kind = _kind_of_text(content.head, name, options)
     if kind == "jsonl":
-        return read_lines(content, options, _json_lines(options))
+        return read_lines(content, options, _json_lines(name, options))
+    if kind == "json":
+        return read_json(content, options, _other_reading(name, options))
     if kind in {"csv", "tsv"}:
         return read_delimited(content, options, "," if kind == "csv" else "\t")
-    return {"json": read_json, "xml": read_xml, "text": read_text}[kind](content, options)
+    return read_xml(content, options) if kind == "xml" else read_text(content, options)
 
 
 def _read_by_footer(head: bytes) -> _ByFooter | None:
@@ -159,8 +161,16 @@ def _read_in_memory(
         before += weight
 
 
-def _json_lines(options: SourceOptions) -> LineDecoder:
-    return partial(decode_json, bare_values=options.takes_bare_values)
+def _json_lines(name: str, options: SourceOptions) -> LineDecoder:
+    return partial(decode_json, bare_values=options.takes_bare_values, other_reading=_other_reading(name, options))
+
+
+def _other_reading(name: str, options: SourceOptions) -> str:
+    """What to add to a fault in JSON, where only the file's first line spoke for JSON."""
+    if options.format or options.reads_items or (named := format_named(name)) in _JSON:
+        return ""
+    plain = named if named in {"csv", "tsv"} else "text"
+    return f" The file begins like JSON; if it is not JSON, set the source's format to {plain}."
 
 
 def _refuse_known_strangers(head: bytes) -> None:

@@ -27,17 +27,18 @@ def no_such_key(key: str, keys: list[str]) -> str:
     return f"records= looks for '{key}', but the keys here are: {', '.join(keys[:20]) or 'none'}. Correct the path."
 
 
-def read_json(content: Content, options: SourceOptions) -> Iterator[Batch]:
-    found = _Scanner(content.blocks, options).documents(path_of(options.records))
-    batches = batched(found, content.total, partial(decode_json, bare_values=options.takes_bare_values))
+def read_json(content: Content, options: SourceOptions, other_reading: str) -> Iterator[Batch]:
+    found = _Scanner(content.blocks, options, other_reading).documents(path_of(options.records))
+    decode = partial(decode_json, bare_values=options.takes_bare_values, other_reading=other_reading)
+    batches = batched(found, content.total, decode)
     return (batch._replace(at_path=True) for batch in batches)
 
 
 class _Scanner:
     """Finds where records start and end. It reads the bytes as Latin-1, so that its offsets are byte offsets."""
 
-    def __init__(self, blocks: Iterator[bytes], options: SourceOptions) -> None:
-        self._blocks, self._options = blocks, options
+    def __init__(self, blocks: Iterator[bytes], options: SourceOptions, other_reading: str) -> None:
+        self._blocks, self._options, self._other_reading = blocks, options, other_reading
         self._text, self._at, self._offset = "", 0, 0
         self._line, self._counted = 1, 0
         self._records, self._last_line = 0, 1
@@ -146,4 +147,4 @@ class _Scanner:
     def _invalid(self, cause: str, remedy: str | None = None) -> UnreadableError:
         where = f"at byte {self._offset + self._at + 1}"
         remedy = remedy or usual_slip(self._text, self._at) or "Mend the file."
-        return UnreadableError(f"invalid JSON ({cause}, {where}). {remedy}", self._current_line())
+        return UnreadableError(f"invalid JSON ({cause}, {where}). {remedy}{self._other_reading}", self._current_line())

@@ -26,7 +26,7 @@ def not_utf8(error: UnicodeDecodeError) -> Fault:
     )
 
 
-def decode_json(texts: list[bytes], *, bare_values: bool = False) -> Decoded:
+def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading: str = "") -> Decoded:
     records: list[Any] = []
     faults: dict[int, Fault] = {}
     for position, text in enumerate(texts):
@@ -42,7 +42,7 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False) -> Decoded:
         if value and not _CONTAINERS.isdisjoint(map(type, value.values())) and _too_deep(text, value):
             value, fault = None, TOO_DEEP
         if fault:
-            faults[position] = fault
+            faults[position] = fault._replace(message=fault.message + other_reading)
         records.append(value)
     return Decoded(records, faults)
 
