@@ -14,7 +14,7 @@ from streamdata.core.cursor import Scope
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.options import Options
 from streamdata.core.stage import PerItem
-from streamdata.transforms.templates import RENDER_ERRORS, compiled, names_in
+from streamdata.transforms.templates import RENDER_ERRORS, compiled, names_in, nan_as_null
 
 _WHOLE_RECORD = "record"  # for columns whose names are not identifiers
 
@@ -65,8 +65,12 @@ class Alternative(Options):
     def usual_column(self) -> str:
         return "text" if self.messages is None else "messages"
 
-    def render(self, record: Record) -> Any:
-        values = {_WHOLE_RECORD: record, **record}
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*map(names_in, self.sources()))
+
+    def render(self, record: Record, names: frozenset[str]) -> Any:
+        given = {_WHOLE_RECORD: record, **record}
+        values = {name: nan_as_null(given[name]) for name in names if name in given}
         if self.messages is None:
             return compiled(self.template or "").render(values)
         turns = [(compiled(turn.role), compiled(turn.content)) for turn in self.messages]
@@ -104,7 +108,7 @@ class Format(PerItem):
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         alternatives = self.options.alternatives()
-        read = {name for one in alternatives for source in one.sources() for name in names_in(source)}
+        read = {name for one in alternatives for name in one.names()}
         if later is None or _WHOLE_RECORD in read:
             return None
         written = {self.options.column or one.usual_column for one in alternatives}
@@ -116,11 +120,11 @@ class Format(PerItem):
         key = make_key(lane.seed, lane.names, self.name, self.ordinal, lane.lap)
         lots = stratified(draw(key, chunk.tags["group"] + chunk.tags["copy"].astype(np.uint64)), chunk.tags["index"])
         chosen = np.searchsorted(edges[:-1], lots * edges[-1], side="right").tolist()
-        kept, records = [], []
+        names, kept, records = [one.names() for one in alternatives], [], []
         for position, (record, choice) in enumerate(zip(chunk.records, chosen, strict=True)):
             one = alternatives[choice]
             try:
-                records.append({**record, self.options.column or one.usual_column: one.render(record)})
+                records.append({**record, self.options.column or one.usual_column: one.render(record, names[choice])})
                 kept.append(position)
             except RENDER_ERRORS as error:
                 columns = ", ".join(map(str, record))

@@ -1,12 +1,14 @@
 """The Jinja that `format` renders: sandboxed, repeatable, and strict about values that are missing or null."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache, wraps
 from typing import Any
 
 import jinja2
+import numpy as np
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -28,11 +30,22 @@ def _printable(value: Any) -> Any:
     if isinstance(value, str):
         return value
     if value is None:
-        raise jinja2.UndefinedError("a value is null (write `{{ name or '' }}` if that is allowed)")
+        raise jinja2.UndefinedError("a value is null or NaN (write `{{ name or '' }}` if that is allowed)")
     if not isinstance(value, jinja2.Undefined) and (callable(value) or isinstance(value, Iterator)):
         # Its text would hold a memory address, which differs from run to run.
         raise TypeError("a function or a lazy sequence cannot be printed (call it, or add `| join`)")
     return value
+
+
+def nan_as_null(value: Any) -> Any:
+    """pandas writes NaN where a value is missing."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict):
+        return {key: nan_as_null(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(nan_as_null, value))
+    return None if isinstance(value, float | np.floating) and math.isnan(value) else value
 
 
 def _refusing_nulls(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -175,3 +175,18 @@ def test_the_remedy_for_a_missing_text_column_works(tmp_path, column):
         list(source.tokenize("bytes"))
     template = str(refusal.value).split('"')[1]
     assert rows_of(source.format(template).tokenize("bytes")) == [byte_ids("the longest")]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ note or '' }}|{{ note | default('none', true) }}|{{ 'yes' if note else 'no' }}", "|none|no"),
+        ("{{ note is none }} {{ record['note'] is none }} {{ meta.scores | select | join }}", "True True 0.5"),
+        ("{{ meta | tojson }}", '{"scores": [null, 0.5]}'),
+    ],
+)
+def test_the_nan_of_pandas_is_a_null(tmp_path, template, text):
+    for missing in (float("nan"), None):
+        assert formatted(tmp_path, template, note=missing, meta={"scores": [missing, 0.5]}) == text
+        with pytest.raises(sd.DataError, match="null or NaN"):
+            formatted(tmp_path, "{{ note }}", note=missing)
