@@ -1,5 +1,6 @@
 """Printing. Every string is passed as plain text, so nothing in the data is taken for markup."""
 
+import codecs
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,7 +39,11 @@ def show(*parts: "RenderableType") -> None:
 def show_json(result: Any) -> None:
     from streamdata.inspection.writers import plain
 
-    print(printable(json.dumps(result, ensure_ascii=False, indent=2, default=plain)))
+    valid = json.loads(json.dumps(result, default=plain), parse_constant=lambda _: None)  # JSON has no NaN
+    # JSON is UTF-8. A reader that expects another encoding gets ASCII, which is both.
+    text = json.dumps(valid, ensure_ascii=codecs.lookup(sys.stdout.encoding).name != "utf-8", indent=2)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(f"{printable(text)}\n".encode())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> "RenderableType":
