@@ -30,11 +30,13 @@ sources:
       - sample: 100000 # the samples are far fewer, and a warning says so
       - holdout: 0.05
 
-  books: # a record is a paragraph, and all of them are used
+  books: # a record is a paragraph, and all that hold text are used
     path: ../examples/data/korean_medical/books.zip
+    members: "!*_INFO.json" # the corpus has one beside each *_TEXT.json
     records: paragraphs
     transforms:
-      - format: "{{ sentences | join(' ', attribute='text') }}"
+      - format: "{{ (sentences or []) | join(' ', attribute='text') }}"
+      - filter: {regex: '\S'}
 
   articles: # free text counts as medical if it names a term, and glosses some word in English
     path: ../examples/data/korean_medical/medical_articles.jsonl

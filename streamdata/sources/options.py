@@ -21,7 +21,7 @@ class SourceOptions(Options):
 
     format: Format | None = Field(None, description="Found from each file's content and name if left out.")
     records: str | None = Field(None, min_length=1, description="Dotted path to the records in nested JSON.")
-    members: str | None = Field(None, description="Which members of a ZIP archive to read, as a glob pattern.")
+    members: str | None = Field(None, description="Which members of a ZIP to read, as a glob; after !, which not.")
     columns: list[str] | None = Field(None, min_length=1, description="Keep only these columns.")
     filters: list[ParquetFilter] | list[list[ParquetFilter]] | None = Field(
         None, description="Parquet rows to keep, in pyarrow's form. Row groups without a match are not fetched."

@@ -186,3 +186,16 @@ def test_the_two_stage_example_lowers_both_validation_losses(tmp_path, capsys):
     losses = re.findall(r"validation loss (\S+) -> (\S+)", capsys.readouterr().out)
     assert [float(after) < float(before) for before, after in losses] == [True, True]
     assert (tmp_path / "model.safetensors").exists()
+
+
+def test_books_as_the_corpus_is_published(tmp_path, tokenizer):
+    paragraphs = [[{"text": "물레가 돈다."}, {"text": "밤이 온다."}], [], [{"text": ""}, {"text": " "}], None]
+    with zipfile.ZipFile(tmp_path / "books.zip", "w") as archive:
+        archive.writestr("800/BOOK_800_INFO.json", json.dumps({"id": "800", "statistics": {"paragraphs": 4}}))
+        archive.writestr("800/BOOK_800_TEXT.json", json.dumps({"paragraphs": [{"sentences": s} for s in paragraphs]}))
+    stream = sd.from_config(PRETRAIN, [f"sources.books.path={tmp_path / 'books.zip'}"])
+    found, loader = documents(stream, tokenizer), stream.loader()
+    assert "물레가 돈다. 밤이 온다." in found
+    assert all(map(str.strip, found))
+    list(loader)
+    assert loader.stats()["books"]["drops"] == {"regex": 3}

@@ -23,6 +23,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_ALLOWANCE = 1024
 _ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800
 
+_Member = tuple[str, zipfile.ZipInfo]
 ReadContent = Callable[[Content, str, int, SourceOptions, frozenset[str] | None], Iterator[Batch]]
 
 
@@ -43,20 +44,19 @@ class ZipArchive(Layout):
         self.weights = [info.file_size for _, info in self._members]
         check_expansion(sum(self.weights), file.size, options)  # no member gets past the size that it declares
 
-    def _choose(self, members: list[tuple[str, zipfile.ZipInfo]]) -> list[tuple[str, zipfile.ZipInfo]]:
+    def _choose(self, members: list[_Member]) -> list[_Member]:
         names = [name for name, _ in members]
         if "[Content_Types].xml" in names or "mimetype" in names:
             raise UnreadableError("this is an office document. Save it as CSV (UTF-8), JSONL or plain text.")
-        if self._options.members is not None:
-            pattern = unicodedata.normalize("NFC", self._options.members).lower()
-            patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}"}
-            chosen = [m for m in members if f"/{m[0].lower()}".endswith(f"/{pattern}")]  # as `notes[1].json`
-            chosen = chosen or [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
-        else:
-            chosen = [m for m in members if format_named(m[0])] or members
-            if others := [name for name in names if not format_named(name)] if len(chosen) < len(members) else []:
+        pattern = self._options.members
+        chosen = [] if pattern is None else _matching(members, pattern)
+        if pattern is None or (pattern.startswith("!") and not chosen):
+            unwanted = {name for name, _ in _matching(members, pattern[1:])} if pattern else set()
+            wanted = [m for m in members if m[0] not in unwanted]
+            chosen = [m for m in wanted if format_named(m[0])] or wanted
+            if others := [name for name, _ in wanted if not format_named(name)] if len(chosen) < len(wanted) else []:
                 warn(f"{self._file.shown}: passing over {len(others)} member(s) not named as data, as {others[0]}.")
-            if mixed := mixed_formats(names):
+            if mixed := mixed_formats(name for name, _ in wanted):
                 warn(f"{self._file.shown}: {mixed} To choose among them, set the source's members.")
         if not chosen:
             found = ", ".join(names[:5]) or "no files"
@@ -91,6 +91,13 @@ class ZipArchive(Layout):
 
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
+
+
+def _matching(members: list[_Member], given: str) -> list[_Member]:
+    pattern = unicodedata.normalize("NFC", given).lower()
+    patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}"}
+    named = [m for m in members if f"/{m[0].lower()}".endswith(f"/{pattern}")]  # as `notes[1].json`
+    return named or [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
 
 
 def _verified(blocks: Iterator[bytes], info: zipfile.ZipInfo) -> Iterator[bytes]:
