@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from streamdata.core.errors import ConfigError, DataError, first_line
+from streamdata.core.whole_files import whole_file
 from streamdata.insertion.plan import Plan
 
 if TYPE_CHECKING:
@@ -56,22 +57,17 @@ class Ledger:
         import pyarrow.parquet
 
         target = Path(path)
-        kind, partial = _kind_of(target), target.with_name(f".{target.name}.partial")
-        if target.is_file() and target.stat().st_size and not _looks_like_a_ledger(target, kind):
+        kind = _kind_of(target)
+        if os.path.isfile(target) and target.stat().st_size and not _looks_like_a_ledger(target, kind):
             raise ConfigError(f"{target} exists and is not a ledger, so it is left as it is. Choose another name.")
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                if kind == ".jsonl":
-                    file.writelines(msgspec.json.encode(row) + b"\n" for row in self)
-                else:
-                    writer = pyarrow.csv.CSVWriter if kind == ".csv" else pyarrow.parquet.ParquetWriter
-                    with writer(file, _schema()) as table:
-                        for part in self._parts(for_spreadsheets=kind == ".csv"):
-                            table.write_batch(part)
-            partial.replace(target)
-        except OSError as error:
-            raise ConfigError(f"{target} cannot be written: {error.strerror}. Choose another place.") from None
+        with whole_file(target) as file:
+            if kind == ".jsonl":
+                file.writelines(msgspec.json.encode(row) + b"\n" for row in self)
+                return
+            writer = pyarrow.csv.CSVWriter if kind == ".csv" else pyarrow.parquet.ParquetWriter
+            with writer(file, _schema()) as table:
+                for part in self._parts(for_spreadsheets=kind == ".csv"):
+                    table.write_batch(part)
 
     def _parts(self, *, for_spreadsheets: bool = False) -> Iterator["pa.RecordBatch"]:
         import pyarrow as pa

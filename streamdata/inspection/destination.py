@@ -5,11 +5,13 @@ import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import fsspec
 
-from streamdata.core.errors import ConfigError, StorageError, StreamDataError, first_line
+from streamdata.core.errors import ConfigError, StorageError, StreamDataError
+from streamdata.core.whole_files import missing_folders, remove_if_empty, why_unwritable
 from streamdata.runtime.run import Run
 from streamdata.sources.listing import absolute
 from streamdata.sources.stores.retry import redact
@@ -47,10 +49,12 @@ class Destination:
         except (StreamDataError, BrokenPipeError):
             raise
         except Exception as error:  # each file system has errors of its own
-            cause = redact(first_line(error))
-            raise StorageError(f"{redact(self._url)} cannot be written: {cause}. Check the place and access.") from None
+            raise StorageError(f"{redact(self._url)} cannot be written: {redact(why_unwritable(error))}") from None
 
     def _to_replace(self, run: Run) -> list[str]:
+        if self._fs.isdir(self._path) if self.single_file else self._fs.isfile(self._path):
+            found, wanted = ("folder", "file") if self.single_file else ("file", "folder")
+            raise ConfigError(f"{redact(self._url)} is a {found}, and this export is a {wanted}. Choose another name.")
         if self.single_file:
             existing = [self._path] if self._fs.exists(self._path) else []
         else:
@@ -69,7 +73,7 @@ class Destination:
     def staging(self, run: Run, file_format: str) -> Iterator[Callable[[], BinaryIO]]:
         """Gives a function that opens the next file. All get their names when the block ends without an error."""
         staged: list[tuple[str, BinaryIO]] = []
-        marker, tag = f"{self._folder}/{_INCOMPLETE}", uuid.uuid4().hex[:8]
+        tag = uuid.uuid4().hex[:8]
 
         def new_file() -> BinaryIO:
             if staged and self.single_file:
@@ -79,28 +83,35 @@ class Destination:
             return staged[-1][1]
 
         with self._reporting():
-            replaced = self._to_replace(run)
-            if "file" in self._fs.protocol:
-                self._fs.makedirs(self._folder, exist_ok=True)
+            replaced, local = self._to_replace(run), "file" in self._fs.protocol
+            created = missing_folders(Path(self._folder)) if local else []
             try:
+                if local:
+                    self._fs.makedirs(self._folder, exist_ok=True)
                 yield new_file
+                self._publish([path for path, _ in staged], replaced, _EXTENSIONS[file_format])
             except BaseException:
                 for path, file in staged:
-                    with suppress(Exception):
+                    with suppress(Exception):  # on a full disk, closing fails too
                         file.close()
+                    with suppress(Exception):
                         self._fs.rm_file(path)
+                remove_if_empty(created)
                 raise
-            if self.single_file:
-                self._fs.mv(staged[0][0], self._path)
-                self.written = [redact(self._url)]
-                return
-            self._fs.pipe_file(marker, b"")
-            for path in replaced:
-                if path != marker:
-                    self._fs.rm_file(path)
-            for number, (path, _) in enumerate(staged):
-                name = f"part-{number:05}{_EXTENSIONS[file_format]}"
-                self._fs.mv(path, f"{self._folder}/{name}")
-                self.written.append(f"{redact(self._url)}/{name}")
-            self._fs.pipe_file(f"{self._folder}/{_SUCCESS}", b"")
-            self._fs.rm_file(marker)
+
+    def _publish(self, staged: list[str], replaced: list[str], extension: str) -> None:
+        if self.single_file:
+            self._fs.mv(staged[0], self._path)
+            self.written = [redact(self._url)]
+            return
+        marker = f"{self._folder}/{_INCOMPLETE}"
+        self._fs.pipe_file(marker, b"")
+        for path in replaced:
+            if path != marker:
+                self._fs.rm_file(path)
+        for number, path in enumerate(staged):
+            name = f"part-{number:05}{extension}"
+            self._fs.mv(path, f"{self._folder}/{name}")
+            self.written.append(f"{redact(self._url)}/{name}")
+        self._fs.pipe_file(f"{self._folder}/{_SUCCESS}", b"")
+        self._fs.rm_file(marker)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.errors import ConfigError
+from streamdata.core.whole_files import whole_file
 from streamdata.insertion.plan import Plan
 
 _BINS = 20
@@ -66,6 +67,7 @@ def plot(summary: dict[str, Any], path: Path) -> None:
     for text in axes.legend(bars, [experiment["name"] for experiment in summary["experiments"]]).get_texts():
         text.set_parse_math(False)
     try:
-        figure.savefig(path, dpi=120)
-    except (OSError, ValueError) as error:
+        with whole_file(path if path.suffix else path.with_suffix(".png")) as file:
+            figure.savefig(file, format=path.suffix[1:] or "png", dpi=120)
+    except (ValueError, RuntimeError) as error:
         raise ConfigError(f"--plot {path} cannot be written: {error}. Use a .png, .svg or .pdf file.") from None
