@@ -19,7 +19,9 @@ import psutil
 from streamdata.core.errors import first_line
 from streamdata.core.log import logger
 from streamdata.core.per_process import PerProcess
-from streamdata.tokenization.base import Encoded
+from streamdata.tokenization.added_tokens import depends_on_normalizer, doubtful_added_tokens
+from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded
+from streamdata.tokenization.definition import steps_of
 
 if TYPE_CHECKING:
     from streamdata.tokenization.reference import Backend
@@ -31,16 +33,6 @@ SETTLING_CHARACTERS = 8 << 20
 
 _FIRST_UNASSIGNED = 0x378
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-_PROBE = (
-    "The quick brown fox doesn't jump; IT'S 12345678 o'clock, they'LL say, and we've 3.14159 or 1,000,000.",
-    "",
-    " ",
-    "  two leading, trailing  \n\n\n\ttabs\t\tand \r\n line ends \r \x0b\x0c\x1f\x85\xa0\u2028\u3000 end   ",
-    "def f(x):\n        return {'a': x**2, \"b\": [1,2]}  # --> https://example.com/a_b?c=d&e=%20\n\n",
-    "한국어 문장입니다. 日本語のテキスト、中文。Tiếng Việt, Ελληνικά, русский, العربية, हिन्दी, ไทย",
-    "naïve café ß ǅ İ ſ ½ ² ٣ 🙂 👩‍👩‍👧 🇰🇷 \ufeff\u200b\ufffd ▁word ▁▁ camelCaseHTTPServer",
-    "a" * 300 + " " * 70 + "=" * 130 + "\n" * 20 + "9" * 41,
-)
 
 
 class Engine(NamedTuple):
@@ -93,14 +85,14 @@ class Accelerated:
         # Threads take turns: the rest of their work holds the GIL for longer, so a second instance would gain nothing.
         self._turn = PerProcess(threading.Lock)
         self._idle: _Instance | None = self._build()  # None while in use, so that a fork never finds it half-way
-        self._normalizers = set(_kinds(backend.parts.normalizer)) - {"Sequence", "Replace", "Prepend"}
+        self._normalizers = {step["type"] for step in steps_of(backend.parts.normalizer)} - {"Replace", "Prepend"}
         self._doubtful = {flag: np.zeros(backend.vocab_size, dtype=bool) for flag in (True, False)}
         for token_id in _never_merged(backend) if engine.looks_up_words else ():
             self._doubtful[True][token_id] = self._doubtful[False][token_id] = True
+        doubtful = doubtful_added_tokens(backend.parts.added_tokens)
         for token in backend.parts.added_tokens:
-            fussy = token["lstrip"] or token["rstrip"] or token["single_word"]
-            self._doubtful[True][token["id"]] = fussy
-            self._doubtful[False][token["id"]] = fussy or token["special"]
+            self._doubtful[True][token["id"]] = token["id"] in doubtful
+            self._doubtful[False][token["id"]] = token["id"] in doubtful or token["special"]
 
     def _build(self) -> _Instance:
         return _Instance(self._engine.build(self._module, self._backend.definition))
@@ -155,7 +147,7 @@ class Accelerated:
     def passes_probe(self) -> bool:
         added = [token["content"] for token in self._backend.parts.added_tokens]
         some = dict.fromkeys(added[:24] + added[:: max(1, len(added) // 24)] + added[-24:])
-        texts = [*_PROBE, *(f"{token}a {token} b{token}{token}\n{token} \n c{token}" for token in some)]
+        texts = [*AWKWARD_TEXTS, *(f"{token}a {token} b{token}{token}\n{token} \n c{token}" for token in some)]
         encoded, doubted = self._attempt(texts, parse_special=True)
         reference = self._backend.reference()  # one text at a time, as its thread pool does not survive a fork
         return 0 not in doubted and all(
@@ -167,6 +159,8 @@ class Accelerated:
 
 def choose_accelerator(backend: "Backend") -> tuple[Accelerated | None, str]:
     """The first engine that proves exact on this tokenizer, and the reason in words."""
+    if token := depends_on_normalizer(backend.parts.added_tokens, backend.parts.normalizer):
+        return None, f"the reference (tokenizers), as only it finds the added token {token!r} in normalized text"
     reasons: list[str] = []
     for engine in ENGINES:
         try:
@@ -189,12 +183,6 @@ def _never_merged(backend: "Backend") -> list[int]:
     reference = backend.reference()
     tokenize, vocabulary = reference.model.tokenize, reference.get_vocab(with_added_tokens=False)
     return [i for token, i in vocabulary.items() if len(tokenize(token)) != 1 and not _BYTE_TOKEN.fullmatch(token)]
-
-
-def _kinds(normalizer: dict[str, Any] | None) -> list[str]:
-    if normalizer is None:
-        return []
-    return [normalizer["type"], *(kind for inner in normalizer.get("normalizers", ()) for kind in _kinds(inner))]
 
 
 @cache

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -17,6 +18,19 @@ Span = tuple[int, int]
 
 # Part of every saved state's fingerprint: never change it.
 _FINGERPRINT_TEXT = "It's 2048 o'clock,  isn't  it?\n\n\tdef f(x): return x**2 # Ünïcode e\u0301 ﬁ 한국어 漢字 🙂 WORLD"
+
+# Texts on which two ways of tokenizing are likely to differ. They too are part of saved states.
+AWKWARD_TEXTS = (
+    "The quick brown fox doesn't jump; IT'S 12345678 o'clock, they'LL say, and we've 3.14159 or 1,000,000.",
+    "",
+    " ",
+    "  two leading, trailing  \n\n\n\ttabs\t\tand \r\n line ends \r \x0b\x0c\x1f\x85\xa0\u2028\u3000 end   ",
+    "def f(x):\n        return {'a': x**2, \"b\": [1,2]}  # --> https://example.com/a_b?c=d&e=%20\n\n",
+    "한국어 문장입니다. 日本語のテキスト、中文。Tiếng Việt, Ελληνικά, русский, العربية, हिन्दी, ไทย",
+    "naïve café ß ǅ İ ſ ½ ² ٣ 🙂 👩‍👩‍👧 🇰🇷 \ufeff\u200b\ufffd ▁word ▁▁ camelCaseHTTPServer",
+    "a" * 300 + " " * 70 + "=" * 130 + "\n" * 20 + "9" * 41,
+    "Page  7 of\n\n12,\t\t3rd",
+)
 
 
 class Encoded(NamedTuple):
@@ -78,6 +92,10 @@ class Tokenizer(ABC):
     def engine(self) -> str:
         """Which code does the work, and why."""
 
+    def definition(self) -> Any:
+        """Whatever decides the ids besides the vocabulary, as JSON values or bytes."""
+        return None
+
     @property
     def quick(self) -> bool:
         """Whether it is about as fast as parsing, and so is best given much text at a time."""
@@ -136,6 +154,15 @@ class Tokenizer(ABC):
         vocabulary = sorted((token_id, token) for token, token_id in self.vocabulary().items())
         facts = [vocabulary, self.encode([_FINGERPRINT_TEXT]).ids.tolist(), self.prefix, self.suffix, self.eos_id]
         return f"{self.vocab_size} ids, {xxhash.xxh64_hexdigest(json.dumps([*facts, self.padding_id]).encode())}"
+
+    @cached_property
+    def definition_digest(self) -> str:
+        """Of the rules that one sample of text cannot show: the merges, the scores, and how text is split."""
+        return xxhash.xxh64_hexdigest(msgspec.json.encode(self.definition(), order="sorted"))
+
+    def settings(self) -> dict[str, str]:
+        """For a saved state. One that is older than the second key is compared by the first alone."""
+        return {"tokenizer": self.fingerprint, "tokenizer@definition": self.definition_digest}
 
 
 def cover_by_prefixes(encode: Callable[[str], Ids], text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:

@@ -5,7 +5,7 @@ import sys
 import unicodedata
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import AutoTokenizer
 
 from streamdata.tokenization import accelerated, reference
@@ -181,3 +181,49 @@ def test_a_state_does_not_depend_on_the_accelerator(tmp_path):
     next(iter(first))
     second.load_state_dict(first.state_dict())
     assert [batch["input_ids"][0].tolist() for batch in second] == rows_of(fast)[1:]
+
+
+ADDED = {
+    "overlapping": [("mill race", True), ("race horse", False)],
+    "one within the other": [("a weir b", True), ("weir", False), ("b a", True)],
+    "with a space": [("mill race", True)],
+    "in capitals": [("Weir", True)],
+    "with an accent": [("cafe\u0301", True)],
+}
+
+
+def lowercasing():
+    built = byte_level()
+    built.normalizer = normalizers.Lowercase()
+    return built
+
+
+@pytest.mark.parametrize("engine", INSTALLED, ids=lambda engine: engine.module)
+@pytest.mark.parametrize(
+    "make",
+    [
+        byte_level,
+        lambda: byte_level(nfc=True),
+        lowercasing,
+        lambda: byte_fallback(prepend="always"),
+        lambda: Tokenizer.from_file(str(GEMMA_STYLE / "tokenizer.json")),
+    ],
+    ids=["plain", "nfc", "lowercase", "llama2", "gemma"],
+)
+def test_normalized_added_tokens_are_found_where_the_reference_finds_them(use_engines, make, engine):
+    use_engines(engine)
+    rng, words = random.Random(0), ["mill", " race", "▁race", " horse", " ", "a ", "weir", "WEIR", " b", "café"]
+    texts = ["mill race horse", "a weir b", *("".join(rng.choices(words, k=rng.randint(1, 7))) for _ in range(300))]
+    definition = make().to_str()
+    for added in ADDED.values():
+        built = Tokenizer.from_str(definition)
+        built.add_tokens([AddedToken(text, normalized=flag) for text, flag in added])
+        encoded = load_tokenizer(built).encode(texts)
+        found = [encoded.document(i).tolist() for i in range(len(texts))]
+        assert found == [built.encode(text, add_special_tokens=False).ids for text in texts]
+
+
+def test_normalized_added_tokens_that_can_hide_none_stay_accelerated():
+    built = byte_level(nfc=True)
+    built.add_tokens([AddedToken(" " * count, normalized=True) for count in (2, 3, 4)])  # as in GPT-NeoX
+    assert "matched the reference" in load_tokenizer(wrapped(built)).engine()
