@@ -40,7 +40,7 @@ class Source(Stage):
         return self.options.max_errors if self.options.on_error == "skip" else None
 
     def settings(self) -> dict[str, Any]:
-        tokenizer = {"tokenizer": self.tokenizer.fingerprint} if self.tokenizer else {}
+        tokenizer = self.tokenizer.settings() if self.tokenizer else {}
         return {"files": self.location.identity, **self.options.deciding(), **tokenizer}
 
     def summary(self) -> str:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from streamdata.core.errors import ConfigError, first_line
-from streamdata.tokenization.base import Tokenizer
+from streamdata.core.log import warn
+from streamdata.tokenization.base import AWKWARD_TEXTS, Tokenizer
 from streamdata.tokenization.byte_tokenizer import ByteTokenizer
+from streamdata.tokenization.definition import rules_of
 
 _REMEDY = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece .model file, or 'bytes'."
 
@@ -61,7 +63,36 @@ def _load_named(name: str, stamp: tuple[int, ...], accelerate: bool) -> Tokenize
         ) from None
     if hasattr(loaded, "all_special_ids") and len(loaded) <= len(set(loaded.all_special_ids)) + 1:
         raise ConfigError(f"Tokenizer {name} has no vocabulary: its tokenizer files are missing. {_REMEDY}")
-    return _adapt(loaded, name, accelerate, owned=True)
+    tokenizer = _adapt(loaded, name, accelerate, owned=True)
+    if getattr(loaded, "is_fast", False):
+        _compare_with_its_file(loaded.backend_tokenizer, tokenizer, path)
+    return tokenizer
+
+
+def _compare_with_its_file(built: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    """transformers builds some tokenizers anew from their vocabulary, and not always as their file says."""
+    import tokenizers
+    from huggingface_hub import try_to_load_from_cache
+
+    file = folder / "tokenizer.json" if folder.exists() else try_to_load_from_cache(tokenizer.name, "tokenizer.json")
+    if not isinstance(file, str | Path) or not os.path.isfile(file):
+        return
+    definition = Path(file).read_text(encoding="utf-8-sig")
+    if rules_of(definition) == rules_of(built.to_str()):
+        return
+    written = _without_settings(tokenizers.Tokenizer.from_str(definition), lambda bare: bare)
+    for text in AWKWARD_TEXTS:
+        if (
+            written.encode(text, add_special_tokens=False).ids
+            != tokenizer.encode([text], parse_special=True).ids.tolist()
+        ):
+            warn(
+                f"Tokenizer {tokenizer.name}: AutoTokenizer, which is followed here, gives other ids than its "
+                f"tokenizer.json for text such as {text!r:.60}. For the file's ids, pass the object "
+                f"transformers.PreTrainedTokenizerFast.from_pretrained({str(folder)!r}), or a copy of the file in "
+                "a folder of its own."
+            )
+            return
 
 
 def _adapt(given: Any, name: str, accelerate: bool, *, owned: bool) -> Tokenizer:

@@ -11,7 +11,8 @@ import tokenizers
 from streamdata.core.errors import ConfigError
 from streamdata.core.ragged import Ids
 from streamdata.tokenization.accelerated import Accelerated, choose_accelerator
-from streamdata.tokenization.base import Encoded, Span, Tokenizer
+from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded, Span, Tokenizer
+from streamdata.tokenization.definition import rules_of, tables_of
 
 _USUAL_EOS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]")
 _SAMPLES = ("Hello world.", " two  spaces\nand a line", "Ünï 한국어 12345")
@@ -157,6 +158,9 @@ class FastTokenizer(Tokenizer):
             return list(reference.encode(character, add_special_tokens=False).ids)
         return [token.id for token in reference.model.tokenize(character)]
 
+    def definition(self) -> Any:
+        return rules_of(self._backend.definition), tables_of(self._backend.definition)
+
     def engine(self) -> str:
         return self._backend.accelerator[1] if self._accelerate else "the reference, as accelerate is off"
 
@@ -184,6 +188,14 @@ class SlowTokenizer(Tokenizer):
 
     def spell(self, character: str) -> list[int]:
         return list(self._encode([character], parse_special=False).ids.tolist())
+
+    def definition(self) -> Any:
+        """Its rules are code, so they are known only by what they do, and by the tables that most such classes keep."""
+        model, ranks = (getattr(self._wrapper, name, None) for name in ("sp_model", "bpe_ranks"))
+        tables = (
+            model.serialized_model_proto() if model is not None else sorted(ranks, key=ranks.get) if ranks else None
+        )
+        return tables, self.added, [self.encode([text]).ids.tolist() for text in AWKWARD_TEXTS]
 
     def engine(self) -> str:
         return "the reference, in Python, as this tokenizer has no tokenizer.json to accelerate"

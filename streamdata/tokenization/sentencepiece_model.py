@@ -64,5 +64,8 @@ class SentencePieceTokenizer(Tokenizer):
         has_bytes = self.processor.is_byte(as_bytes[0])
         return as_bytes if has_bytes and self.processor.is_unknown(to_id(character)) else [to_id(character)]
 
+    def definition(self) -> Any:
+        return self.processor.serialized_model_proto()
+
     def engine(self) -> str:
         return "sentencepiece, the reference for a .model file"

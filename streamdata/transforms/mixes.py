@@ -1,6 +1,7 @@
 """Chooses the stage for an `interleave`, and checks that its inputs fit together."""
 
 from streamdata.core.errors import ConfigError, did_you_mean
+from streamdata.core.log import warn
 from streamdata.core.options import KeyPath, OptionError
 from streamdata.core.stage import Stage
 from streamdata.tokenization.base import Tokenizer
@@ -34,9 +35,11 @@ def mix_of(names: tuple[str, ...], stages: tuple[Stage, ...], options: Interleav
 def check_same_meaning(mix: Interleave) -> None:
     """An id must stand for the same token, or the same tool, in every input."""
     tokenizers = set(tokenizers_in(mix))
+    listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
     if len(tokenizers) > 1 and len({tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
-        listed = ", ".join(sorted(tokenizer.name for tokenizer in tokenizers))
         raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
+    if len(tokenizers) > 1 and len({tokenizer.definition_digest for tokenizer in tokenizers}) > 1:
+        warn(f"interleave: the tokenizers ({listed}) share a vocabulary, but differ in their rules. Use one for all.")
     tools = ({tuple(s.tool_names) for s in stage.walk() if isinstance(s, ToolCalls)} for stage in mix.inputs)
     if len(set(map(frozenset, tools))) > 1:
         raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")

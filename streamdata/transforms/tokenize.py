@@ -48,7 +48,7 @@ class Encode(PerItem):
         return _SLOW_CHUNK_BYTES
 
     def settings(self) -> dict[str, Any]:
-        return {"tokenizer": self.tokenizer.fingerprint} | self._own_options()
+        return self.tokenizer.settings() | self._own_options()
 
     def summary(self) -> str:
         options = "".join(f", {key}={value!r:.60}" for key, value in self._own_options().items())
