@@ -156,13 +156,6 @@ def _refusal(reply: Any, method: str, path: str) -> Exception:
     return failure_for(status, metadata.get("HTTPHeaders", {}), path, _ACCESS_REMEDY, "" if code.isdigit() else code)
 
 
-def _received(body: Any) -> bytes:
-    """aiohttp reports a break ahead of the bytes that came before it. Without these, they are asked for again."""
-    with suppress(AttributeError):
-        return bytes(body._raw_stream.content._read_nowait(-1))
-    return b""
-
-
 async def _send(filesystem: Any, method: str, bucket: str, request: dict[str, str]) -> Any:
     client = await filesystem.get_s3(bucket)
     extra = filesystem.s3_additional_kwargs.items() if "Key" in request else ()
@@ -174,8 +167,7 @@ async def _send(filesystem: Any, method: str, bucket: str, request: dict[str, st
             while part := await reply["Body"].read(1 << 22):
                 parts.append(part)
         except _BROKEN:
-            parts.append(_received(reply["Body"]))
-            if not any(parts):  # otherwise keep what came; the caller asks for the rest
+            if not parts:  # otherwise keep what came; the caller asks for the rest
                 raise
         finally:
             with suppress(Exception):
