@@ -71,7 +71,7 @@ class Location:
         slow = len(roots) > 1 and all(scheme_of(root) not in {"file", "hf"} for root in stores)
         files = [file for found in flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow) for file in found]
         if options.split and not all(options.split in entry.path for _, entry in files):
-            raise ConfigError(f"{self}: split does not choose among plain files. Name the files in the path.")
+            raise ConfigError(f"{self}: split does not choose among plain files. Remove split, and name the files.")
         return FileCatalog(files, self.reading)
 
     def _hub_dataset(self, store: Store) -> Catalog:

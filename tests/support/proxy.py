@@ -47,6 +47,8 @@ class Proxy(Server):
     A request meets the first scripted fault that fits it, or else a seeded one with probability `rate`.
     """
 
+    keeps_connections = True
+
     def __init__(self, upstream, rate=0.0, seed=0, delay=0.0):
         self._upstream, self._lock = urlsplit(upstream).netloc, threading.Lock()
         self.reset(rate, seed, delay)
@@ -103,4 +105,5 @@ class Proxy(Server):
             upstream.request(request.command, request.path, request.body or None, dict(request.headers))
             reply = upstream.getresponse()
             headers = {k: v for k, v in reply.getheaders() if k.lower() not in {"connection", "transfer-encoding"}}
+            headers |= {} if self.keeps_connections else {"Connection": "close"}
             return Reply(reply.status, headers, reply.read())

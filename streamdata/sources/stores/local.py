@@ -1,14 +1,19 @@
 """Files on disk. No descriptor stays open between reads."""
 
+import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from streamdata.core.errors import StorageError
 from streamdata.sources.stores.base import Entry, Store
-from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, replaced
+from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, replaced, retrying
+
+T = TypeVar("T")
 
 BROKEN_LINK = -1  # in place of a size
+_NOTHING_THERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
@@ -25,12 +30,23 @@ class LocalStore(Store):
     def show(self, path: str) -> str:
         return path
 
+    def _look_up(self, call: Callable[[str], T], path: str) -> T | None:
+        """None where the path leads to nothing."""
+
+        def attempt() -> T | None:
+            try:
+                return call(path)
+            except PermissionError:
+                raise _denied(path) from None
+            except OSError as error:
+                if error.errno in _NOTHING_THERE:
+                    return None
+                raise TransientError(str(error), unreachable=True) from None
+
+        return retrying(attempt, path, self.options)
+
     def stat(self, path: str) -> Entry | None:
-        try:
-            status = os.stat(path)
-        except PermissionError:
-            raise _denied(path) from None
-        except OSError:
+        if (status := self._look_up(os.stat, path)) is None:
             return Entry(path, BROKEN_LINK) if os.path.islink(path) else None
         if stat.S_ISDIR(status.st_mode):
             return None
@@ -45,21 +61,15 @@ class LocalStore(Store):
         real = os.path.realpath(folder)
         if real in above:
             return
-        try:
-            with os.scandir(folder) as listing:
-                children = [child for child in listing if child.path.startswith(prefix)]
-        except PermissionError:
-            raise _denied(folder) from None
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        for child in children:
-            if child.is_file():
-                yield _entry(child.path, child.stat())
-            elif child.is_dir():
-                if depth != 1:
-                    yield from self._walk(child.path, prefix, depth and depth - 1, (*above, real))
-            elif not os.path.exists(child.path):
-                yield Entry(child.path, BROKEN_LINK)
+        for path in (os.path.join(folder, name) for name in self._look_up(os.listdir, folder) or ()):
+            if not path.startswith(prefix):
+                continue
+            if (status := self._look_up(os.stat, path)) is None:
+                yield Entry(path, BROKEN_LINK)
+            elif stat.S_ISREG(status.st_mode):
+                yield _entry(path, status)
+            elif stat.S_ISDIR(status.st_mode) and depth != 1:
+                yield from self._walk(path, prefix, depth and depth - 1, (*above, real))
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
         try:

@@ -1,5 +1,7 @@
 """Telling a passing fault from a lasting one, and waiting out the first kind."""
 
+import errno
+import os
 import random
 import re
 import time
@@ -18,6 +20,14 @@ _FIRST_DELAY_SECONDS = 0.05
 _LONGEST_DELAY_SECONDS = 15.0
 _SPEAK_UP_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 20.0
+_NOT_CURED_BY_WAITING = {
+    errno.EMFILE: "Raise this process's limit with `ulimit -n`, or close other files.",
+    errno.ENFILE: "Raise the machine's limit (fs.file-max), or end other programs.",
+    errno.EISDIR: "Put the file back in the folder's place, and resume.",
+    errno.ENOTDIR: "A file has taken the place of a folder in this path. Put the folder back, and resume.",
+    errno.ELOOP: "Mend the links in this path, which lead in a circle.",
+    errno.ENAMETOOLONG: "Check the path.",
+}
 _jitter = random.SystemRandom()  # leaves the training script's seeded `random` alone
 
 
@@ -73,6 +83,13 @@ def replaced(place: str) -> StorageError:
     )
 
 
+def _refuse_local_fault(error: BaseException | None, place: str) -> None:
+    while error is not None:  # network clients wrap the system's error in several of their own
+        if isinstance(error, OSError) and error.errno and (remedy := _NOT_CURED_BY_WAITING.get(error.errno)):
+            raise StorageError(f"{place}: {os.strerror(error.errno).lower()}. {remedy}") from None
+        error = error.__cause__ or error.__context__
+
+
 def _retry_after(status: int, headers: Mapping[str, str]) -> float:
     named = {name.lower(): value for name, value in headers.items()}
     spent = re.search(r"\br=0\s*;\s*t=(\d+)", named.get("ratelimit", ""))  # how the Hub says it
@@ -98,6 +115,7 @@ class Backoff:
         self._since, self._failures, self._spoke = time.monotonic(), 0, False
 
     def wait(self, failure: TransientError, patience: float | None = None) -> None:
+        _refuse_local_fault(failure, self._place)
         waited = time.monotonic() - self._since
         left = min(self._patience, patience or self._patience) - waited
         if left <= 0 or failure.retry_after > left:
