@@ -1,16 +1,19 @@
-"""Asks `datasets` which files a Hub data set's config and split stand for, and how they are to be read."""
+"""A Hub data set's config and split as files to read, with the options that its card gives."""
 
-import posixpath
 from typing import Any
 
 import datasets
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import httpx
 
-from streamdata.core.errors import ConfigError, did_you_mean
+from streamdata.core.errors import ConfigError, did_you_mean, first_line
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.formats.names import format_named
+from streamdata.sources.hub_builder import CARD_FILES, builder_for
 from streamdata.sources.stores.hub import HubStore
+from streamdata.sources.stores.retry import TransientError, retrying
 
 # For each builder that has a reader here: which settings of a data set's card become which of our options.
 _TRANSLATED = {
@@ -27,27 +30,22 @@ _WITHOUT_EFFECT = {"name", "version", "data_dir", "data_files", "description", "
 def resolve(store: HubStore, reading: Reading) -> tuple[Catalog, Reading]:
     """The files, and the user's options completed by those of the card."""
     options, where = reading.options, store.location
-    builder = store.ask(
-        lambda: datasets.load_dataset_builder(
-            f"hf://datasets/{where.repo}", name=options.config, revision=store.commit, token=store.token
-        )
-    )
-    splits = {str(name): urls for name, urls in (builder.config.data_files or {}).items()}
+    builder, splits = builder_for(store)
     split = options.split or ("train" if len(splits) != 1 else next(iter(splits)))
     if split not in splits:
         raise ConfigError(f"{where.root} has no split '{split}'. {did_you_mean(split, splits)}")
 
     settings, translated = _card_settings(builder), _TRANSLATED.get(builder.name)
-    ours = f"hf://datasets/{where.repo}@{store.commit}/"
-    elsewhere = not all(url.startswith(ours) for url in splits[split])
+    paths = splits[split]
+    elsewhere = not all(path.startswith(f"{where.root}/") for path in paths)
     if translated is None or settings.keys() - translated.keys() or elsewhere:
-        return IterableCatalog(store.ask(lambda: builder.as_streaming_dataset(split))), reading
+        return IterableCatalog(retrying(lambda: _streamed(store, builder.name, split), where.root, options)), reading
 
-    paths = [f"{where.root}/{url.removeprefix(ours)}" for url in splits[split]]
-    if not paths:
-        raise ConfigError(f"{where.root}: split '{split}' has no data files. Name the files with a pattern below it.")
-    folder = posixpath.commonpath([posixpath.dirname(url.removeprefix(ours)) for url in splits[split]])
-    listed = {entry.path: entry for entry in store.walk(posixpath.join(where.root, folder, ""), None)}
+    if not (files := [(store, entry) for entry in map(store.stat, paths) if entry]):
+        raise ConfigError(
+            f"{where.root}: split '{split}' has no data files. "
+            "Name the files with a pattern below the data set, without config and split."
+        )
     if settings.get("sep") == "\t" and all(format_named(path) == "tsv" for path in paths):
         del settings["sep"]  # it comes from the names, and a mirror's state would not have it
     from_card = {translated[key]: value for key, value in settings.items()}
@@ -55,7 +53,25 @@ def resolve(store: HubStore, reading: Reading) -> tuple[Catalog, Reading]:
         from_card["sample_by"] = "file"
     given = {name: getattr(options, name) for name in options.model_fields_set if getattr(options, name) is not None}
     reading = reading._replace(options=type(options).checked(where.root, from_card | given))
-    return FileCatalog([(store, listed[path]) for path in paths], reading), reading
+    return FileCatalog(files, reading), reading
+
+
+def _streamed(store: HubStore, kind: str, split: str) -> Any:
+    where, token = store.location, store.token
+    try:
+        for name in CARD_FILES:  # into the cache, where no fault can make them seem missing
+            if store.stat(f"{where.root}/{name}"):
+                hf_hub_download(where.repo, name, repo_type="dataset", revision=store.commit, token=token)
+        builder = datasets.load_dataset_builder(
+            f"hf://datasets/{where.repo}", name=store.options.config, revision=store.commit, token=token
+        )
+        if builder.name != kind:  # it went on with an earlier download
+            raise TransientError("datasets could not reach the Hub")
+        return builder.as_streaming_dataset(split)
+    except (OSError, httpx.HTTPError) as error:
+        raise TransientError(first_line(error)) from None
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise ConfigError(f"{where.root}: datasets cannot stream it ({first_line(error)}).") from None
 
 
 def _card_settings(builder: Any) -> dict[str, Any]:

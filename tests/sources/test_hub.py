@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
+from tests.sources.reading import as_parquet, as_zip, put
 from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
 from tests.support.hub import hub, with_hub  # noqa: F401
 from tests.support.proxy import Reply
@@ -58,6 +59,53 @@ def test_without_a_card_the_splits_come_from_the_names(hub, tmp_path):
     repo = hub.repo(tmp_path)
     assert list(sd.source(repo.url)) == [{"text": "a"}]
     assert list(sd.source(repo.url, split="test")) == [{"text": "b"}]
+
+
+def zipped(text):
+    return as_zip({"inner.jsonl": json.dumps({"text": text})})
+
+
+@pytest.mark.parametrize(
+    ("names", "header", "options"),
+    [
+        ("b.jsonl a/c.json notes.txt .hidden/d.jsonl __x/e.jsonl f.JSONL g.bin", None, {}),
+        ("data/train-00000-of-00001.jsonl data/dev-00000-of-00001.jsonl train.jsonl", None, {"split": "dev"}),
+        ("train/a.jsonl train/b/c.jsonl valid/d.jsonl my_train_0.jsonl", {"license": "mit"}, {}),
+        ("a.zip b.zip", None, {}),
+        ("b.jsonl a.jsonl c.jsonl", card(data_files=["c.jsonl", "none*", "[ab].jsonl"]), {}),
+        ("x/train.jsonl x/test.jsonl y/train.jsonl", card(data_dir="x"), {"split": "test"}),
+        (
+            "x/a.jsonl y/deep/b.jsonl y/c.jsonl",
+            {
+                "configs": [
+                    {"config_name": "x", "data_files": "x/*"},
+                    {"config_name": "y", "data_dir": "y", "default": 1},
+                ]
+            },
+            {},
+        ),
+    ],
+)
+@with_hub
+def test_every_layout_gives_the_records_that_datasets_gives(hub, names, header, options, tmp_path):
+    for name in names.split():
+        put(tmp_path / name, zipped(name) if name.endswith(".zip") else json.dumps({"text": name}) + "\n")
+    repo = hub.repo(tmp_path, header)
+    assert list(sd.source(repo.url, **options)) == by_datasets(repo, **{"split": "train"} | options)
+
+
+@with_hub
+def test_a_data_set_that_needs_a_script_has_remedies_that_work(hub, tmp_path):
+    records = write_shards(tmp_path / "main/raw", 3)
+    repo = hub.repo(tmp_path / "main")
+    put(tmp_path / "main" / f"{repo.name.split('/')[1]}.py", "raise SystemExit")
+    repo.commit(tmp_path / "main")
+    put(tmp_path / "converted/en/train/0000.parquet", as_parquet(records))
+    repo.commit(tmp_path / "converted", branch="refs/convert/parquet")
+    with pytest.raises(sd.ConfigError, match=r"made by a script.*with a pattern") as caught:
+        sd.source(repo.url, config="en")
+    converted = str(caught.value).split()[-1].removesuffix(".").replace("CONFIG/SPLIT", "en/train")
+    assert list(sd.source(converted)) == list(sd.source(f"{repo.url}/raw/*.jsonl")) == records
 
 
 @with_hub
@@ -167,7 +215,7 @@ def test_other_settings_of_a_card(hub, name, content, settings, expected, tmp_pa
 def test_mistakes_are_named(hub, tmp_path):
     repo, _ = two_configs(hub, tmp_path)
     for data, options, error, message in [
-        (repo.url, {}, sd.ConfigError, r"20231101\.ko"),
+        (repo.url, {}, sd.ConfigError, r"Set config to one of: 20231101\.ko, en"),
         (repo.url, {"config": "fr"}, sd.ConfigError, r"'fr' not found.*'en'"),
         (repo.url, {"config": "en", "split": "tran"}, sd.ConfigError, "Did you mean 'train'"),
         (repo.url, {"revision": "v2"}, sd.StorageError, "revision 'v2' not found"),

@@ -54,6 +54,10 @@ def _version(reply: requests.Response) -> str:
     return (reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "").removeprefix("W/")
 
 
+def byte_range(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+
 def bad_header(place: str) -> StorageError:
     return StorageError(f"{place}: a header or token holds a line break or another odd character. Remove it.")
 
@@ -74,7 +78,7 @@ class HttpStore(Store):
 
     def _measure(self, path: str, counts: set[int]) -> Entry:
         # Signed links refuse HEAD, so ask for one byte.
-        with self.get(path, path, 0, 1, self._headers()) as reply:
+        with self.get(path, path, self._headers() | byte_range(0, 1)) as reply:
             size = 0 if reply.status_code == 416 else _served_range(reply)[1]
             if reply.headers.get("Content-Length") == "1":
                 reply.raw.drain_conn()  # so that the connection is kept
@@ -91,21 +95,24 @@ class HttpStore(Store):
         raise StorageError(f"{self.show(prefix)}: HTTP has no listings. Give a list of the files' URLs.")
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
-        with self.get(file.path, file.path, start, stop, self._headers()) as reply:
+        with self.get(file.path, file.path, self._headers() | byte_range(start, stop)) as reply:
             yield from self.range_of(reply, file, start, stop)
 
     def _headers(self) -> dict[str, str]:
         return dict(self.options.storage_options.get("headers", {}))
 
+    def refusal(self, reply: requests.Response, path: str) -> Exception:
+        return failure_for(reply.status_code, reply.headers, self.show(path), self.access_remedy)
+
     @contextmanager
-    def get(self, path: str, url: str, start: int, stop: int, headers: dict[str, str]) -> Iterator[requests.Response]:
-        headers = {**headers, "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    def get(self, path: str, url: str, headers: dict[str, str]) -> Iterator[requests.Response]:
         if any(re.search("[\r\n]", str(value)) for value in headers.values()):  # not every `requests` refuses it
             raise bad_header(self.show(path))
         try:
             with self._session.get().get(url, headers=headers, stream=True, timeout=self.options.timeout) as reply:
-                if not reply.ok and (reply.status_code, start) != (416, 0):  # an empty file has no first byte
-                    raise failure_for(reply.status_code, reply.headers, self.show(path), self.access_remedy)
+                empty = reply.status_code == 416 and headers.get("Range", "").startswith("bytes=0-")  # no first byte
+                if not reply.ok and not empty:
+                    raise self.refusal(reply, path)
                 yield reply
         except (requests.exceptions.InvalidHeader, UnicodeError):  # these messages would quote the secret
             raise bad_header(self.show(path)) from None

@@ -4,20 +4,19 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, constants, hf_hub_url
-from huggingface_hub.errors import OfflineModeIsEnabled, RemoteEntryNotFoundError, RevisionNotFoundError
-from huggingface_hub.hf_api import RepoFile
+import requests
+from huggingface_hub import constants, hf_hub_url, is_offline_mode
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from streamdata.core.errors import ConfigError, StorageError, StreamDataError
+from streamdata.core.errors import ConfigError, StorageError
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry
-from streamdata.sources.stores.http import HttpStore, bad_header
-from streamdata.sources.stores.hub_client import ACCESS_REMEDY, broken_link, patient_client
-from streamdata.sources.stores.retry import MissingError, TransientError, failure_for, redact, retrying
+from streamdata.sources.stores.http import HttpStore, bad_header, byte_range
+from streamdata.sources.stores.retry import MissingError, TransientError, retrying
 
 T = TypeVar("T")
 
@@ -44,8 +43,17 @@ class HubPath(NamedTuple):
         return cls(url.removesuffix(inside).rstrip("/"), found["kind"] or "model", found["repo"], revision, inside)
 
 
+class _NoEntryError(MissingError):
+    """The repository is there, and has nothing at this path."""
+
+
 class HubStore(HttpStore):
-    access_remedy = ACCESS_REMEDY
+    """Makes its own requests, as those of `huggingface_hub` wait for ever on a listing that stalls."""
+
+    access_remedy = (
+        "Check the name. For a private or gated data set, get access on its page, "
+        "and run `hf auth login` or set HF_TOKEN."
+    )
 
     def __init__(self, options: SourceOptions, location: HubPath, commit: str | None) -> None:
         super().__init__(options)
@@ -59,7 +67,7 @@ class HubStore(HttpStore):
         self._revision = commit or location.revision or options.revision or "main"
         self._listings: dict[tuple[str, bool], dict[str, Entry]] = {}
         self._redirects: dict[str, str] = {}
-        self.commit: str = commit or self.ask(self._head)
+        self.commit: str = commit or self._head()
 
     def show(self, path: str) -> str:
         return path
@@ -67,67 +75,59 @@ class HubStore(HttpStore):
     def name(self, path: str) -> str:
         return path
 
-    def _api(self) -> HfApi:
-        return HfApi(endpoint=self.endpoint, token=self.token)
+    def _headers(self) -> dict[str, str]:
+        if is_offline_mode():
+            cause = "the Hub is switched off by HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE"
+            raise StorageError(f"{self.location.root}: {cause}. Unset both.")
+        return build_hf_headers(token=self.token)
 
-    def _head(self) -> str:
-        where = self.location
-        return self._api().repo_info(where.repo, repo_type=where.kind, revision=self._revision).sha or self._revision
+    def refusal(self, reply: requests.Response, path: str) -> Exception:
+        code = reply.headers.get("X-Error-Code")
+        if code == "RevisionNotFound":
+            return MissingError(f"{path}: revision '{self._revision}' not found. Name a branch, tag or commit.")
+        if reply.status_code == 404:  # also what a token without access is told
+            kind = _NoEntryError if code == "EntryNotFound" else MissingError
+            return kind(f"{path}: not found (HTTP 404). {self.access_remedy}")
+        return super().refusal(reply, path)
 
-    def _is_ours(self, url: str) -> bool:
-        # The next page of a renamed repository's tree is under its new name.
-        return url.startswith(self.endpoint) and (f"/{self.location.repo}/" in url or "/tree/" in url)
-
-    def ask(self, call: Callable[[], T]) -> T:
-        """Make a call to the Hub's API, with retries."""
-
+    def _ask(self, url: str, read: Callable[[requests.Response], T]) -> T:
         def attempt() -> T:
-            try:
-                with patient_client(self._is_ours, self.location.root, self.options):
-                    return call()
-            except StreamDataError:
-                raise
-            except Exception as error:
-                raise self._translate(error) from None
+            with self.get(self.location.root, url, self._headers()) as reply:
+                return read(reply)
 
         return retrying(attempt, self.location.root, self.options)
 
-    def _translate(self, error: BaseException) -> Exception:
-        place = self.location.root
-        cause: BaseException | None = error
-        while cause is not None:  # the libraries wrap one another's errors
-            if isinstance(cause, OfflineModeIsEnabled):
-                return StorageError(f"{place}: the Hub is switched off by HF_HUB_OFFLINE. Unset it.")
-            if isinstance(cause, RevisionNotFoundError):
-                return MissingError(f"{place}: revision '{self._revision}' not found. Name a branch, tag or commit.")
-            if failure := broken_link(cause):
-                return failure
-            cause = cause.__cause__ or cause.__context__
-        reply: Any = getattr(error, "response", None)
-        status = getattr(reply, "status_code", 0)
-        if status == 404:  # also what a token without access is told
-            return MissingError(f"{place}: not found (HTTP 404). {ACCESS_REMEDY}")
-        if status >= 400:
-            return failure_for(status, reply.headers, place, ACCESS_REMEDY)
-        return ConfigError(f"{place}: {redact(' '.join(str(error).split()))[:600]}")
+    def _api(self, action: str, revision: str) -> str:
+        return f"{self.endpoint}/api/{self.location.kind}s/{self.location.repo}/{action}/{quote(revision, safe='')}"
+
+    def _resolver(self, inside: str) -> str:
+        where = self.location
+        return hf_hub_url(where.repo, inside, repo_type=where.kind, revision=self.commit, endpoint=self.endpoint)
+
+    def _head(self) -> str:
+        return self._ask(self._api("revision", self._revision), requests.Response.json).get("sha") or self._revision
+
+    def small_file(self, inside: str) -> bytes | None:
+        """None only where the Hub says that there is no such file."""
+        with suppress(_NoEntryError):
+            return self._ask(self._resolver(inside), lambda reply: reply.content)
+        return None
+
+    def _tree(self, folder: str, recursive: bool) -> Iterator[dict[str, Any]]:
+        url = f"{self._api('tree', self.commit)}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={recursive}"
+        with suppress(_NoEntryError):
+            while url:
+                page, url = self._ask(url, lambda reply: (reply.json(), reply.links.get("next", {}).get("url", "")))
+                yield from page
 
     def _files(self, path: str, recursive: bool) -> dict[str, Entry]:
         """The files in the folder that holds `path`. A repository may have millions elsewhere."""
         where = self.location
         folder = posixpath.dirname(path.removeprefix(where.root).lstrip("/"))
-
-        def list_folder() -> dict[str, Entry]:
-            tree = self._api().list_repo_tree(
-                where.repo, folder or None, repo_type=where.kind, revision=self.commit, recursive=recursive
-            )
-            try:
-                found = [Entry(f"{where.root}/{f.path}", f.size) for f in tree if isinstance(f, RepoFile)]
-            except RemoteEntryNotFoundError:
-                return {}
-            return {entry.path: entry for entry in found}
-
         if (folder, recursive) not in self._listings:
-            self._listings[folder, recursive] = self.ask(list_folder)
+            tree = self._tree(folder, recursive)
+            found = [Entry(f"{where.root}/{f['path']}", f["size"]) for f in tree if f["type"] == "file"]
+            self._listings[folder, recursive] = {entry.path: entry for entry in found}
         return self._listings[folder, recursive]
 
     def stat(self, path: str) -> Entry | None:
@@ -140,7 +140,7 @@ class HubStore(HttpStore):
         # Going straight to where the Hub last pointed spares its rate limit. That link expires in time.
         if direct := self._redirects.get(file.path):
             try:
-                with self.get(file.path, direct, start, stop, {}) as reply:
+                with self.get(file.path, direct, byte_range(start, stop)) as reply:
                     yield from self.range_of(reply, file, start, stop)
                 return
             except StorageError:  # raised before any byte
@@ -149,10 +149,8 @@ class HubStore(HttpStore):
                 if failure.unreachable:  # the Hub may know another host
                     self._redirects.pop(file.path, None)
                 raise
-        where = self.location
-        inside = file.path.removeprefix(f"{where.root}/")
-        url = hf_hub_url(where.repo, inside, repo_type=where.kind, revision=self.commit, endpoint=self.endpoint)
-        with self.get(file.path, url, start, stop, build_hf_headers(token=self.token)) as reply:
+        url = self._resolver(file.path.removeprefix(f"{self.location.root}/"))
+        with self.get(file.path, url, self._headers() | byte_range(start, stop)) as reply:
             if reply.history and "authorization" not in reply.request.headers:
                 if len(self._redirects) > 1000:
                     self._redirects.clear()

@@ -56,16 +56,10 @@ def redact(text: str) -> str:
     return re.sub(r"\?[^\s'\"/]*=[^\s'\"]*", "", text)
 
 
-def passing_failure(status: int, headers: Mapping[str, str]) -> TransientError | None:
-    if status in {408, 425, 429} or status >= 500:
-        return TransientError(f"HTTP {status}", retry_after=_retry_after(status, headers), answered=True)
-    return None
-
-
 def failure_for(status: int, headers: Mapping[str, str], place: str, access_remedy: str, code: str = "") -> Exception:
     """The error that an HTTP status stands for. `code` is the server's own word for it."""
-    if failure := passing_failure(status, headers):
-        return failure
+    if status in {408, 425, 429} or status >= 500:
+        return TransientError(f"HTTP {status}", retry_after=_retry_after(status, headers), answered=True)
     said = f"HTTP {status}, {code}" if code else f"HTTP {status}"
     if status in {401, 403}:
         return DeniedError(f"{place}: access denied ({said}). {access_remedy}")
