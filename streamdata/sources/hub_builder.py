@@ -77,7 +77,7 @@ def builder_for(store: HubStore) -> tuple[Any, dict[str, list[str]]]:
 
 def _build(store: HubStore, base: str) -> Any:
     readme, header, infos = map(store.small_file, CARD_FILES)
-    card = DatasetCard(readme.decode()).data.to_dict() if readme else {}
+    card = DatasetCard(readme.decode()).data.to_dict() if readme else {}  # type: ignore[no-untyped-call]
     card |= yaml.safe_load(header or b"") or {}
     configs = card.get("configs") or [{}]
     # The first config decides the format of all.

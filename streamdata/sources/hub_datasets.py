@@ -4,7 +4,7 @@ from typing import Any
 
 import datasets
 from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from streamdata.core.errors import ConfigError, did_you_mean, first_line
 from streamdata.sources.catalog import Catalog, FileCatalog

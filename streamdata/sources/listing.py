@@ -14,6 +14,7 @@ from streamdata.core.log import warn
 from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.answers import Answers
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.local import BROKEN_LINK, LocalStore
 from streamdata.sources.stores.retry import DeniedError, MissingError
@@ -37,7 +38,7 @@ def absolute(path: str, folder: str = "") -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
 
-def store_for(path: str, options: SourceOptions, commits: dict[str, str]) -> Store:
+def store_for(path: str, options: SourceOptions, commits: dict[str, str], answers: Answers) -> Store:
     """The store that serves `path`. Network clients are imported only when they are needed."""
     scheme = scheme_of(path)
     if scheme == "file":
@@ -51,12 +52,18 @@ def store_for(path: str, options: SourceOptions, commits: dict[str, str]) -> Sto
 
         return HttpStore(options)
     if scheme == "hf":
-        from streamdata.sources.stores.hub import HubPath, HubStore
+        from streamdata.sources.stores.hub import HubStore
+        from streamdata.sources.stores.hub_api import HubPath
 
         location = HubPath.parse(path)
-        store = HubStore(options, location, commits.get(location.repo))
-        commits[location.repo] = store.commit
+        store = HubStore(options, location, commits.get(location.repo), answers)
+        if store.commit:
+            commits[location.repo] = store.commit
         return store
+    if scheme in {"gs", "gcs"}:
+        from streamdata.sources.stores.gcs import GcsStore
+
+        return GcsStore(options, path)
     from streamdata.sources.stores.generic import FsspecStore
 
     return FsspecStore(options, path)

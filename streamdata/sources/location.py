@@ -12,6 +12,7 @@ from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.listing import absolute, list_files, scheme_of, store_for
+from streamdata.sources.stores.answers import Answers
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import redact
 
@@ -57,7 +58,7 @@ class Location:
         _refuse_two_revisions(roots)
         stores: dict[str, Store] = {}
         for path, root in zip(self._paths, roots, strict=True):
-            stores[root] = stores.get(root) or store_for(path, options, self.commits)
+            stores[root] = stores.get(root) or store_for(path, options, self.commits, Answers())
             if _is_hub_dataset(path):
                 return self._hub_dataset(stores[root])
             if options.config or (options.revision and scheme_of(path) != "hf"):
@@ -99,7 +100,7 @@ def _is_hub_dataset(path: str) -> bool:
 def _root_of(path: str) -> str:
     """The part of a path that decides its store."""
     if scheme_of(path) == "hf":
-        from streamdata.sources.stores.hub import HubPath
+        from streamdata.sources.stores.hub_api import HubPath
 
         return HubPath.parse(path).root
     return "" if scheme_of(path) == "file" else "/".join(path.split("/")[:3])

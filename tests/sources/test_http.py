@@ -165,10 +165,10 @@ def test_an_fsspec_backend_is_retried_and_its_options_are_not_quoted(tmp_path):
     assert "hidden" not in str(caught.value)
 
 
-@pytest.mark.skipif(importlib.util.find_spec("gcsfs") is not None, reason="gcsfs is installed")
+@pytest.mark.skipif(importlib.util.find_spec("adlfs") is not None, reason="adlfs is installed")
 def test_a_missing_package_is_named():
-    with pytest.raises(sd.ConfigError, match=r"a package is missing.*gcsfs"):
-        sd.source("gs://bucket/a.jsonl")
+    with pytest.raises(sd.ConfigError, match=r"a package is missing.*adlfs"):
+        sd.source("az://bucket/a.jsonl")
 
 
 def test_an_unknown_scheme_is_named():

@@ -327,7 +327,8 @@ def test_workers_after_a_read_in_the_parent_list_nothing_and_the_exit_is_clean(h
                         one.lookups.reset()
                     print(file=process.stdin, flush=True)
                     assert json.loads(process.stdout.readline() or "0") == expected, method
-                    for one in (a, b, c):  # all are ranged reads, and none of one byte, as HTTP's look-up is
+                    assert all("/resolve/" in request.path for request in c.lookups.log), method
+                    for one in (a, b):  # all are ranged reads, and none of one byte, as HTTP's look-up is
                         ranges = {request.headers.get("range") for request in one.lookups.log}
                         assert not ranges & {None, "bytes=0-0"}, method
                 for one in (a, b, c):

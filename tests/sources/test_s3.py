@@ -2,7 +2,9 @@
 
 import json
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -91,7 +93,8 @@ def test_the_endpoint_may_come_from_the_environment_or_client_kwargs(s3, proxy, 
 
 
 @pytest.mark.parametrize(
-    ("refusal", "late"), [(s3_error(403, "InvalidAccessKeyId"), 0), (s3_error(400, "ExpiredToken"), 3)]
+    ("refusal", "late"),
+    [(s3_error(403, "AccessDenied"), 0), (s3_error(403, "InvalidAccessKeyId"), 3), (s3_error(400, "ExpiredToken"), 3)],
 )
 def test_credentials_rotate_in_the_middle_of_a_file(s3, proxy, refusal, late, tmp_path, monkeypatch):
     records = write_shards(tmp_path / "data", 3000)
@@ -117,6 +120,51 @@ def test_credentials_rotate_in_the_middle_of_a_file(s3, proxy, refusal, late, tm
     proxy.script(rest, when=lambda request: "Credential=second-key/" in request.headers["authorization"])
     assert list(source) == records
     assert proxy.faults[: late + 1] == [refusal] * (late + 1) and proxy.faults[-1] == rest
+
+
+@pytest.mark.parametrize("lapse", ["expired", "no file", "no profile", "half a file"])
+def test_credentials_that_lapse_for_a_while_are_waited_for(s3, proxy, lapse, tmp_path, monkeypatch):
+    records = write_shards(tmp_path / "data", 10)
+    url, file, issued = s3.upload(tmp_path / "data"), tmp_path / "credentials", tmp_path / "issued.json"
+    key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    profile = "training" if lapse == "no profile" else "default"
+
+    def issue(seconds):
+        """Credentials this near their end are asked for again at each request."""
+        until = (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()
+        issued.write_text(
+            json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret, "Expiration": until})
+        )
+        file.write_text(f"[{profile}]\ncredential_process=cat {issued}\n")
+
+    issue(300)
+    options = {"profile": profile} if lapse == "no profile" else {}
+    hasty, patient = (through(proxy, url, options, patience=patience) for patience in (0.1, 60))
+    issue(-300)
+    if lapse == "half a file":
+        file.write_text("[defau")
+    elif lapse != "expired":
+        file.unlink()
+    with pytest.raises(sd.StorageError, match=r"part-000.jsonl: gave up .*(credentials|profile).*patience"):
+        list(hasty)
+    with pytest.raises(sd.StreamDataError, match=r"credentials|profile") as caught:
+        through(proxy, url, options)
+    assert "gave up" not in str(caught.value)  # at the start there is nothing to wait for
+    renewal = threading.Timer(0.3, issue, [300])
+    renewal.start()
+    assert list(patient) == records
+    renewal.join()
+
+
+def test_sources_with_the_same_settings_share_their_connections(s3, proxy, tmp_path):
+    records = write_shards(tmp_path, 6, files=6)
+    url = s3.upload(tmp_path)
+    sources = [through(proxy, f"{url}/part-00{number}.jsonl") for number in range(6)]
+    assert [record for source in sources for record in source] == records
+    assert len({request.port for request in proxy.log}) == 1
 
 
 def test_credentials_that_expired_before_the_start_are_named_at_once(proxy):

@@ -3,13 +3,14 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.retry import Backoff, TransientError, redact
+from streamdata.sources.stores.retry import Backoff, LapsedError, TransientError, redact
 
-MAX_REQUESTS = 48  # at once, for each source in each process
+MAX_REQUESTS = 48  # at once, in each process
 _SMALLEST_REQUEST = 1 << 12
 
 
@@ -19,8 +20,7 @@ class Entry(NamedTuple):
     version: str = ""  # changes when the file is replaced
 
 
-def _request_slots() -> threading.Semaphore:
-    return threading.Semaphore(MAX_REQUESTS)
+_requests = PerProcess(lambda: threading.Semaphore(MAX_REQUESTS))
 
 
 class Store(ABC):
@@ -28,7 +28,6 @@ class Store(ABC):
 
     def __init__(self, options: SourceOptions) -> None:
         self.options = options
-        self._requests = PerProcess(_request_slots)
 
     @abstractmethod
     def stat(self, path: str) -> Entry | None:
@@ -56,7 +55,7 @@ class Store(ABC):
         while position < stop:
             before = position
             try:
-                with self._requests.get():
+                with _requests.get() if self.remote else nullcontext():
                     for part in self.fetch(file, position, min(stop, position + request_bytes)):
                         parts.append(part)
                         position += len(part)
@@ -64,6 +63,8 @@ class Store(ABC):
                     raise TransientError("the reply was empty")
                 backoff.reset()
                 request_bytes *= 2
+            except LapsedError as lapse:
+                backoff.wait(TransientError(str(lapse).removeprefix(f"{self.show(file.path)}: ").rstrip(".")))
             except TransientError as failure:
                 if position > before:
                     backoff.reset()

@@ -10,7 +10,15 @@ from streamdata.core.errors import ConfigError, first_line
 from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
-from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, redact, replaced, retrying
+from streamdata.sources.stores.retry import (
+    DeniedError,
+    LapsedError,
+    MissingError,
+    TransientError,
+    redact,
+    replaced,
+    retrying,
+)
 
 T = TypeVar("T")
 
@@ -24,9 +32,12 @@ class FsspecStore(Store):
         self._url = url
         self._filesystem = PerProcess(self._connect)
 
+    def _settings(self) -> dict[str, Any]:
+        return self.options.storage_options
+
     def _connect(self) -> Any:
         try:
-            return fsspec.core.url_to_fs(self._url, **self.options.storage_options)[0]
+            return fsspec.core.url_to_fs(self._url, **self._settings())[0]
         except ImportError as error:
             raise ConfigError(f"{self.show(self._url)}: a package is missing. {first_line(error)}.") from None
         except (ValueError, TypeError, OSError) as error:
@@ -37,12 +48,18 @@ class FsspecStore(Store):
         filesystem = self._filesystem.get()
         try:
             return call(filesystem)
-        except FileNotFoundError:
-            raise MissingError(f"{self.show(path)}: not found. The file is missing or was removed.") from None
-        except PermissionError:
-            raise DeniedError(f"{self.show(path)}: access denied. Check the credentials in storage_options.") from None
-        except Exception as error:  # each backend has its own errors for a bad network
-            raise TransientError(self._quote(error), unreachable=True) from None
+        except Exception as error:
+            failure = self._failure(error, self.show(path))
+            if isinstance(failure, LapsedError):  # the next attempt looks for credentials afresh
+                self._filesystem.discard(filesystem)
+            raise failure from None
+
+    def _failure(self, error: Exception, place: str) -> Exception:
+        if isinstance(error, FileNotFoundError):
+            return MissingError(f"{place}: not found. The file is missing or was removed.")
+        if isinstance(error, PermissionError):
+            return DeniedError(f"{place}: access denied. Check the credentials in storage_options.")
+        return TransientError(self._quote(error), unreachable=True)  # each backend has its own errors for a bad network
 
     def _quote(self, error: Exception) -> str:
         """A backend's message, which may repeat the options that it was given."""
@@ -93,4 +110,6 @@ def _secrets(options: Mapping[str, Any], inherited: bool = False) -> Iterator[st
 
 def _entry(path: str, info: dict[str, Any]) -> Entry:
     facts = {key: getattr(info[key], "timestamp", lambda k=key: info[k])() for key in _VERSION_KEYS if key in info}
+    if "generation" in facts:  # on Google's storage, all else also changes with a file's metadata
+        facts = {"generation": facts["generation"]}
     return Entry(path, info["size"], "\n".join(f"{key}={value}" for key, value in facts.items()))

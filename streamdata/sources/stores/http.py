@@ -18,10 +18,17 @@ _LARGEST_WITHOUT_RANGES = 64 << 20  # each read of such a file starts at its fir
 _PIECE_BYTES = 1 << 20
 
 
+def _pool() -> requests.adapters.HTTPAdapter:
+    return requests.adapters.HTTPAdapter(pool_maxsize=MAX_REQUESTS)
+
+
+_connections = PerProcess(_pool)  # of all sources, though each has its own cookies
+
+
 def _session() -> requests.Session:
     session = requests.Session()
     for scheme in ("http://", "https://"):
-        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MAX_REQUESTS))
+        session.mount(scheme, _connections.get())
     return session
 
 
@@ -105,11 +112,12 @@ class HttpStore(Store):
         return failure_for(reply.status_code, reply.headers, self.show(path), self.access_remedy)
 
     @contextmanager
-    def get(self, path: str, url: str, headers: dict[str, str]) -> Iterator[requests.Response]:
+    def get(self, path: str, url: str, headers: dict[str, str], *, follow: bool = True) -> Iterator[requests.Response]:
         if any(re.search("[\r\n]", str(value)) for value in headers.values()):  # not every `requests` refuses it
             raise bad_header(self.show(path))
         try:
-            with self._session.get().get(url, headers=headers, stream=True, timeout=self.options.timeout) as reply:
+            session, timeout = self._session.get(), self.options.timeout
+            with session.get(url, headers=headers, stream=True, timeout=timeout, allow_redirects=follow) as reply:
                 empty = reply.status_code == 416 and headers.get("Range", "").startswith("bytes=0-")  # no first byte
                 if not reply.ok and not empty:
                     raise self.refusal(reply, path)

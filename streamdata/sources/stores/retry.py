@@ -49,6 +49,10 @@ class DeniedError(StorageError):
     """The credentials do not open this file."""
 
 
+class LapsedError(DeniedError):
+    """The credentials have expired, or there are none. In the middle of a run, whatever renews them may be late."""
+
+
 def redact(text: str) -> str:
     """Without the passwords and signatures that URLs carry."""
     text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+[/?])\S*?)@", "", text)

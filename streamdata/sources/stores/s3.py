@@ -1,8 +1,11 @@
 """S3 and its kin. s3fs supplies the client and the credentials; retries are ours, a page or a range at a time."""
 
+import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -16,9 +19,11 @@ from fsspec.asyn import sync
 from streamdata.core.errors import ConfigError, StorageError, first_line
 from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.answers import digest
 from streamdata.sources.stores.base import MAX_REQUESTS, Entry, Store
 from streamdata.sources.stores.retry import (
     DeniedError,
+    LapsedError,
     MissingError,
     TransientError,
     failure_for,
@@ -29,7 +34,7 @@ from streamdata.sources.stores.retry import (
 
 _SERVICE_MODELS = create_loader()  # shared, as parsing them is most of the cost of a client
 _ACCESS_REMEDY = "Check the AWS credentials and bucket policy; for a public bucket set storage_options: {anon: true}."
-_STALE_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_STALE_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId"}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
 _BROKEN = (
     boto.ConnectionError,
@@ -40,10 +45,14 @@ _BROKEN = (
     aiohttp.ClientError,
     OSError,
 )
-
-
-class _ExpiredError(DeniedError):
-    """The credentials were good once."""
+_BAD_CREDENTIALS = (
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.TokenRetrievalError,
+    boto.SSOError,
+    boto.ConfigParseError,
+)
+_clients: "weakref.WeakValueDictionary[str, PerProcess[Any]]" = weakref.WeakValueDictionary()
 
 
 def _split(path: str) -> tuple[str, str]:
@@ -53,35 +62,33 @@ def _split(path: str) -> tuple[str, str]:
     return bucket, key
 
 
+def _connect(given: dict[str, Any], timeout: float) -> Any:
+    config = {"connect_timeout": timeout, "read_timeout": timeout, "max_pool_connections": MAX_REQUESTS}
+    config_kwargs = {"retries": {"total_max_attempts": 1}, **config, **given.get("config_kwargs", {})}
+    try:
+        filesystem = s3fs.S3FileSystem(**{**given, "config_kwargs": config_kwargs, "skip_instance_cache": True})
+        if filesystem.session is None:
+            filesystem.session = AioSession(**filesystem.kwargs)
+            filesystem.session.register_component("data_loader", _SERVICE_MODELS)
+        filesystem.connect()
+    except _BROKEN as error:  # the credentials may come from a service
+        raise TransientError(first_line(error), unreachable=True) from None
+    except (TypeError, ValueError, boto.BotoCoreError) as error:
+        cause = redact(first_line(error))
+        raise ConfigError(f"S3 cannot be set up: {cause}. Check storage_options against s3fs's.") from None
+    return filesystem
+
+
 class S3Store(Store):
     def __init__(self, options: SourceOptions) -> None:
         super().__init__(options)
-        self._filesystem = PerProcess(self._connect)
+        # Sources with the same settings share a client and its connections.
+        settings = options.storage_options, options.timeout
+        key = digest(settings, sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        self._filesystem = _clients.setdefault(key, PerProcess(partial(_connect, *settings)))
 
     def show(self, path: str) -> str:
         return path
-
-    def _connect(self) -> Any:
-        options = dict(self.options.storage_options)
-        options["config_kwargs"] = {
-            "retries": {"total_max_attempts": 1},
-            "connect_timeout": self.options.timeout,
-            "read_timeout": self.options.timeout,
-            "max_pool_connections": MAX_REQUESTS,
-            **options.get("config_kwargs", {}),
-        }
-        try:
-            filesystem = s3fs.S3FileSystem(**{**options, "skip_instance_cache": True})
-            if filesystem.session is None:
-                filesystem.session = AioSession(**filesystem.kwargs)
-                filesystem.session.register_component("data_loader", _SERVICE_MODELS)
-            filesystem.connect()
-        except _BROKEN as error:  # the credentials may come from a service
-            raise TransientError(first_line(error), unreachable=True) from None
-        except (TypeError, ValueError, boto.BotoCoreError) as error:
-            cause = redact(first_line(error))
-            raise ConfigError(f"S3 cannot be set up: {cause}. Check storage_options against s3fs's.") from None
-        return filesystem
 
     def stat(self, path: str) -> Entry | None:
         key = _split(path)[1]
@@ -109,8 +116,8 @@ class S3Store(Store):
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
         try:
             reply = self._call("get_object", file.path, Key=_split(file.path)[1], Range=f"bytes={start}-{stop - 1}")
-        except _ExpiredError:  # whatever renews them may be late
-            raise TransientError("the credentials have expired, and no new ones were found", answered=True) from None
+        except ConfigError as error:  # it could be set up for the listing, so a profile has gone since
+            raise LapsedError(str(error)) from None
         served = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.get("ContentRange", f"bytes 0-0/{file.size}"))
         version = reply.get("ETag", "").strip('"')
         if served is None or int(served[1]) != start:
@@ -133,9 +140,13 @@ def _request(filesystem: Any, method: str, path: str, request: dict[str, str]) -
     try:
         reply = sync(filesystem.loop, _send, filesystem, method, _split(path)[0], request)
     except boto.ClientError as error:
-        raise _refusal(error.response, method, path) from None
-    except (boto.NoCredentialsError, boto.PartialCredentialsError):
-        raise DeniedError(f"{path}: access denied, as no credentials were found. {_ACCESS_REMEDY}") from None
+        raise _refusal(error, method, path) from None
+    except _BAD_CREDENTIALS:
+        raise LapsedError(f"{path}: access denied, as no credentials were found. {_ACCESS_REMEDY}") from None
+    except RuntimeError as error:
+        if "still expired" in str(error):  # aiobotocore has no class for it
+            raise _expired(path, "also after a refresh") from None
+        raise
     except (*_BROKEN, boto.FlexibleChecksumError) as error:
         unreachable = isinstance(error, boto.EndpointConnectionError | boto.ConnectTimeoutError | boto.SSLError)
         raise TransientError(first_line(error), unreachable=unreachable) from None
@@ -146,11 +157,15 @@ def _request(filesystem: Any, method: str, path: str, request: dict[str, str]) -
     return reply
 
 
-def _refusal(reply: Any, method: str, path: str) -> Exception:
-    metadata, code = reply["ResponseMetadata"], reply.get("Error", {}).get("Code") or ""
+def _expired(path: str, sign: str) -> LapsedError:
+    return LapsedError(f"{path}: access denied, as the credentials have expired or are void ({sign}). Renew them.")
+
+
+def _refusal(error: Any, method: str, path: str) -> Exception:
+    metadata, code = error.response["ResponseMetadata"], error.response.get("Error", {}).get("Code") or ""
     status = 503 if code in _PASSING_CODES else metadata["HTTPStatusCode"]
-    if code in _STALE_CREDENTIALS:
-        return _ExpiredError(f"{path}: access denied, as the credentials have expired ({code}). Renew them.")
+    if code in _STALE_CREDENTIALS or (error.operation_name.startswith("AssumeRole") and status < 500):
+        return _expired(path, code)
     if (method, status) == ("head_object", 400):  # with no body to say so, this is how expired credentials show
         return DeniedError(f"{path}: access denied (HTTP 400). {_ACCESS_REMEDY}")
     return failure_for(status, metadata.get("HTTPHeaders", {}), path, _ACCESS_REMEDY, "" if code.isdigit() else code)

@@ -1,0 +1,49 @@
+"""Google Cloud Storage, through gcsfs. A read asks for the generation of the file that was listed."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+
+from streamdata.core.errors import StorageError
+from streamdata.sources.stores.base import Entry
+from streamdata.sources.stores.generic import FsspecStore
+from streamdata.sources.stores.retry import DeniedError, LapsedError, MissingError, replaced
+
+_ACCESS_REMEDY = "Check the Google credentials and their roles; for a public bucket set storage_options: {token: anon}."
+
+
+class GcsStore(FsspecStore):
+    def _settings(self) -> dict[str, Any]:
+        silence = aiohttp.ClientTimeout(sock_connect=self.options.timeout, sock_read=self.options.timeout)
+        # Its caches would answer with the credentials and the listings of an earlier source.
+        return {"requests_timeout": silence, **self.options.storage_options, "skip_instance_cache": True}
+
+    def _failure(self, error: Exception, place: str) -> Exception:
+        if isinstance(error, OSError) and str(error).startswith("Forbidden"):
+            return DeniedError(f"{place}: access denied (HTTP 403). {_ACCESS_REMEDY}")
+        if getattr(error, "code", None) == 401 or "refreshing credentials" in str(error):
+            return LapsedError(f"{place}: access denied, as credentials are missing or expired. {_ACCESS_REMEDY}")
+        if isinstance(error, ValueError) and "requester pays" in str(error):
+            return DeniedError(f"{place}: its reader pays. Set storage_options: {{requester_pays: YOUR_PROJECT}}.")
+        return super()._failure(error, place)
+
+    def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
+        generation = file.version.partition("generation=")[2]
+        if not generation or "generation" not in inspect.signature(self._filesystem.get().url).parameters:
+            yield from super().fetch(file, start, stop)  # an older gcsfs would pass over the generation in silence
+            return
+        try:
+            data = self._attempt(file.path, lambda gcs: gcs.cat_file(file.path, start, stop, generation=generation))
+        except MissingError:
+            self._filesystem.get().invalidate_cache()
+            if self.stat(file.path) is None:
+                raise
+            raise replaced(file.path) from None
+        if len(data) != stop - start:
+            raise StorageError(
+                f"{file.path}: the server did not send the range asked for. "
+                "If the file has a Content-Encoding, remove that from its metadata."
+            )
+        yield data
