@@ -92,7 +92,10 @@ class TokenWriter(Writer):
         ids, tokenizer = content.fields["input_ids"], self._run.tokenizer
         real: np.ndarray = np.arange(ids.shape[1]) < content.lengths[:, None]
         if (content.labels != ids)[real].any() or not real[:-1].all():
-            raise ConfigError("export: token shards cannot hold these rows' labels or padding. Use --format parquet.")
+            raise ConfigError(
+                "export: token shards cannot hold these rows' labels or padding. "
+                "Use --format parquet with a folder, or name a .parquet file."
+            )
         self._held.append(ids.astype("<u2" if tokenizer and tokenizer.vocab_size <= 1 << 16 else "<u4"))
         self.nbytes += self._held[-1].nbytes
 

@@ -14,6 +14,9 @@ from streamdata.tokenization.byte_tokenizer import ByteTokenizer
 from streamdata.tokenization.definition import rules_of
 
 _REMEDY = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece .model file, or 'bytes'."
+_OWN_CODE = (
+    "Its code is never run from here. If you trust it, load it with AutoTokenizer yourself, and pass the object."
+)
 
 
 def load_tokenizer(given: Any, *, accelerate: bool = True) -> Tokenizer:
@@ -58,9 +61,8 @@ def _load_named(name: str, stamp: tuple[int, ...], accelerate: bool) -> Tokenize
 
             loaded = AutoTokenizer.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False)
     except Exception as error:  # the libraries raise plain Exceptions
-        raise ConfigError(
-            f"Tokenizer {name} cannot be loaded: {first_line(error)}. {_REMEDY} A gated one needs `hf auth login`."
-        ) from None
+        remedy = _OWN_CODE if "trust_remote_code" in str(error) else f"{_REMEDY} A gated one needs `hf auth login`."
+        raise ConfigError(f"Tokenizer {name} cannot be loaded: {first_line(error)}. {remedy}") from None
     if hasattr(loaded, "all_special_ids") and len(loaded) <= len(set(loaded.all_special_ids)) + 1:
         raise ConfigError(f"Tokenizer {name} has no vocabulary: its tokenizer files are missing. {_REMEDY}")
     tokenizer = _adapt(loaded, name, accelerate, owned=True)

@@ -20,7 +20,8 @@ class SentencePieceTokenizer(Tokenizer):
             self.processor.LoadFromSerializedProto(model)
         except (RuntimeError, OSError):
             raise ConfigError(
-                f"{name} is not a SentencePiece model. Give the .model file that training wrote."
+                f"{name} is not a SentencePiece model. Give the .model file of one or, for any other kind of "
+                "tokenizer, its folder or its tokenizer.json."
             ) from None
         processor = self.processor
         self.name, self.vocab_size = name, processor.get_piece_size()

@@ -64,3 +64,25 @@ def test_a_plot_in_an_unknown_format(project, cli):
     before = everything()
     assert "Use a .png, .svg or .pdf" in cli("plan", "run.yaml", "--plot", "new/plot.doc", code=2)
     assert everything() == before
+
+
+@pytest.mark.parametrize(
+    ("refused", "advice", "followed"),
+    [
+        (["a.json"], "Name a .jsonl", ["a.jsonl"]),
+        (["a.npy", "--format", "parquet"], "Change one", ["a.parquet", "--format", "parquet"]),
+        (["a.npy", "--shard-size", 0], "raise --shard-size", ["a.npy", "--shard-size", 9]),
+        (["a.npy", "--shard-size", 0], "Name a folder", ["a", "--shard-size", 0]),
+        (
+            ["a.npy", "--set", "transforms.2={pad: 999}"],
+            ".parquet file",
+            ["a.parquet", "--set", "transforms.2={pad: 999}"],
+        ),
+        (["probes.jsonl"], "pass --overwrite", ["probes.jsonl", "--overwrite"]),
+        (["web"], "Export to another place", ["elsewhere"]),
+    ],
+)
+def test_the_advice_of_a_refused_export_works(project, cli, refused, advice, followed):
+    command = ["export", "control.yaml", "--set", "training.num_steps=300"]
+    assert advice in cli(*command, *refused, code=2)
+    assert "Wrote 1,200 rows" in cli(*command, *followed)

@@ -112,6 +112,10 @@ def test_one_column_or_a_table_below_a_title_names_both_readings(tmp_path, name)
 
 def test_a_last_comma_in_one_column_is_not_lost_in_silence(tmp_path):
     path = put(tmp_path / "a.csv", "text\nDear Ada,\nyours\n")
-    assert "line 2: split at ','" in refusal(path)
+    assert re.search("line 2: .* ends in ','.* in quotes.* set delimiter: ','", refusal(path))
     assert texts(path, delimiter=",") == ["Dear Ada", "yours"]
     assert texts(path, delimiter="|") == texts(put(path, 'text\n"Dear Ada,"\nyours\n')) == ["Dear Ada,", "yours"]
+
+
+def test_a_mark_after_a_quoted_value_is_a_separator(tmp_path):
+    assert texts(put(tmp_path / "a.csv", '"text"\n"a;";\n"b";""\n')) == ["a;", "b"]

@@ -29,7 +29,7 @@ class UnreadableError(Exception):
 def too_large(options: SourceOptions, place: int | None) -> UnreadableError:
     return UnreadableError(
         f"a record is larger than the limit of {options.max_record_bytes:,} bytes. "
-        "Split it, point records= at the list inside it, or raise the source's max_record_bytes.",
+        "Split it, or raise the source's max_record_bytes. In a .json file, records= can point at a list inside it.",
         place,
     )
 

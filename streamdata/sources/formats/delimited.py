@@ -21,6 +21,7 @@ _MOST_TITLE_ROWS = 5
 _END_OF_FILE = "\x1a"  # as DOS tools mark it
 _INDEX_COLUMN = "Unnamed: 0"  # as pandas and datasets call it
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$')
+_AFTER_A_QUOTED_VALUE = re.compile(rf'"([^"]|"")*"([{_DELIMITERS}])')  # where it cannot be text
 _REMEDY = (
     "If a title stands above the header, set skip_rows; if the separator is another, set delimiter; "
     "if it is part of a value, put that value in quotes."
@@ -61,7 +62,8 @@ def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Ite
     sample = list(dropwhile(lambda line: not line.strip(), sample[bool(hint) :]))
     stated = options.delimiter or (hint[1] if hint else None)
     place = options.skip_rows + bool(hint) + 1
-    dialect = _dialect(stated or _find_delimiter(sample, options, usual_delimiter, place), sample, options)
+    delimiter = stated or _find_delimiter(sample, options, usual_delimiter, place)
+    dialect, in_doubt = _dialect(delimiter, sample, options), not stated and delimiter == usual_delimiter
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
     lines = _Lines(content, options)
     rows = csv.reader(islice(lines, options.skip_rows + bool(hint), None), strict=True, **dialect)
@@ -72,10 +74,12 @@ def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Ite
                 if not header:
                     header = _checked_header(row, lines.fault, place)
                 else:
-                    record = lines.fault or _record(header, row, dialect["delimiter"], guessed=not stated)
+                    record = lines.fault or _record(header, row, delimiter, in_doubt=in_doubt)
                     yield Found(lines.row_start, lines.offset - lines.row_start, place, record)
             lines.row_start, lines.fault, place = lines.offset, None, lines.number + 1
     except csv.Error as error:
+        if "new-line character" in str(error):
+            raise UnreadableError("a value outside quotes holds a carriage return. Remove it.", place) from None
         raise UnreadableError(
             f"the quoting is broken ({error}). Put such a value in quotes, and double the quotes in it; "
             "if quotes are just text in this file, set quoting: false.",
@@ -107,6 +111,8 @@ def _find_delimiter(sample: list[str], options: SourceOptions, usual: str, place
     }
     if fits:
         return max(fits, key=fits.__getitem__)
+    if after_quotes := _AFTER_A_QUOTED_VALUE.match(sample[1] if sample[1:] and options.quoting else ""):
+        return after_quotes[2]
     titled = [delimiter for delimiter, rows in tables.items() if _is_table_below_a_title(rows)]
     if titled and usual not in titled:
         raise UnreadableError(
@@ -135,11 +141,13 @@ def _checked_header(row: list[str], fault: Fault | None, place: int) -> list[str
     return header
 
 
-def _record(header: list[str], row: list[str], delimiter: str, *, guessed: bool) -> dict[str, str] | Fault:
+def _record(header: list[str], row: list[str], delimiter: str, *, in_doubt: bool) -> dict[str, str] | Fault:
     if [cell.strip() for cell in row] == header:  # joined files repeat it
         return Fault("repeated_header", outcome="excluded")
-    # Under a header of one column, nothing shows that a last comma is a separator and not text.
-    while len(row) > len(header) and not row[-1] and not (guessed and len(header) == 1):
+    if in_doubt and len(header) == 1 < len(row) and not any(row[1:]):
+        remedy = f"If it is text, put the value in quotes; if it is a separator, set delimiter: {delimiter!r}."
+        return Fault("wrong_field_count", f"the header has one column, and this row ends in {delimiter!r}. {remedy}")
+    while len(row) > len(header) and not row[-1]:
         row.pop()
     named = max(i for i, name in enumerate(header) if name) + 1
     # Only the first column may go without a name: pandas writes its index there.

@@ -199,8 +199,12 @@ def _kind_of_text(head: bytes, name: str, options: SourceOptions) -> str:
     if named in _JSON or not start:
         return "jsonl"
     if named in _BINARY or (b"\0" in head and named not in {"text", "csv", "tsv"}):
-        expected = f"is not {named} data, whatever its name says" if named in _BINARY else "is in no known format"
-        raise UnreadableError(f"it {expected}: it starts with {head[:24]!r}. Fetch it again, or set the format.")
+        said = "the source's format" if stated else "its name"
+        cause = f"is not {named} data, whatever {said} says" if named in _BINARY else "is in no known format"
+        raise UnreadableError(
+            f"it {cause}: it starts with {head[:24]!r}. Fetch it again. If it is whole, set the source's format "
+            "to text, csv or tsv or, for ids, to tokens with their dtype."
+        )
     if named in {"csv", "tsv", "xml"}:
         return named
     return "csv" if options.delimiter or options.skip_rows else "text"

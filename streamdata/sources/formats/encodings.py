@@ -54,8 +54,8 @@ def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         yield decoder.decode(b"", final=True).encode()
     except UnicodeDecodeError as error:
         line += error.object[: error.start].decode(encoding, errors="ignore").count("\n")
-        raise UnreadableError(
-            f"this is not valid {encoding}. Set the source's encoding to the real one.", line
-        ) from None
+        remedy = "Mend it or, if it has no byte-order mark, set the source's encoding to the real one."
+        raise UnreadableError(f"this is not valid {encoding}. {remedy}", line) from None
     except UnicodeError as error:
-        raise UnreadableError(f"this is not valid {encoding} ({error}). Set the source's encoding.") from None
+        remedy = f"Set the source's encoding to {encoding}-le or {encoding}-be."
+        raise UnreadableError(f"its byte order is unknown ({error}). {remedy}") from None

@@ -77,14 +77,14 @@ class Parquet(Layout):
         rows, row_bytes = group.num_rows, max(1, group.total_byte_size // group.num_rows)
         if row_bytes > self._options.max_record_bytes:
             raise too_large(self._options, -self._rows_before[unit] - 1)
-        needed = {*needed_columns(self._names, columns, self._options), *self._tested()}
-        for first, count, decode in self._parts(unit, [name for name in self._names if name in needed], row_bytes):
+        for first, count, decode in self._parts(unit, needed_columns(self._names, columns, self._options), row_bytes):
             yield row_batch(decode, first, count, rows, row_bytes, self._rows_before[unit])
 
     def _parts(
-        self, unit: int, columns: list[str], row_bytes: int
+        self, unit: int, wanted: list[str], row_bytes: int
     ) -> Iterator[tuple[int, int, Callable[[Indices], Decoded]]]:
-        rows = self._groups[unit].num_rows
+        rows, tested = self._groups[unit].num_rows, self._tested()
+        columns = [name for name in self._names if name in wanted or name in tested]
         if self._matching is not None and unit not in self._matching:
             yield from ((first, min(MOST_ROWS, rows - first), _all_excluded) for first in range(0, rows, MOST_ROWS))
             return
@@ -104,7 +104,8 @@ class Parquet(Layout):
             )
             for table in _gathered(file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False)):
                 for first, part in small_slices(table, self._options, self._rows_before[unit] + done):
-                    yield done + first, len(part), partial(decode_rows, part, self._options, self._kept(part))
+                    decode = partial(decode_rows, part.select(wanted), self._options, self._kept(part))
+                    yield done + first, len(part), decode
                 done += len(table)
         if done != rows:
             raise UnreadableError(f"a row group holds {done} rows, not {rows}: it is corrupt. Fetch the file again.")

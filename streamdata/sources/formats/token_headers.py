@@ -71,7 +71,8 @@ def wrong_width(head: bytes, size: int, dtype: np.dtype[np.integer], vocab_size:
             width, first = 2 * width, first[::2]
         return f"read as {dtype.name}, every second id is near 0. Set the source's dtype to {_WIDER[width]}."
     if vocab_size is None and np.median(first) >= _BEYOND_ANY_VOCABULARY:
-        return f"read as {dtype.name}, most ids are beyond any vocabulary. Set a narrower dtype, uint16 or uint32."
+        narrower = "uint32" if np.median(first.view("<u4")) < _BEYOND_ANY_VOCABULARY else "uint16"
+        return f"read as {dtype.name}, most ids are beyond any vocabulary. Set a narrower dtype: {narrower}."
     return None
 
 

@@ -98,7 +98,8 @@ def _document(record: dict[str, Any], reading: Reading) -> tuple[Ids, Ids] | Fau
     """The ids and their labels, which are the same array where the record gives none."""
     columns = token_columns(record, reading.options)
     if columns.ids not in record:
-        return Fault("missing_column", missing_column(columns.ids, record, "Set the source's column."))
+        remedy = "Name the ids with the source's column. For text, use tokenize in place of format: tokens."
+        return Fault("missing_column", missing_column(columns.ids, record, remedy))
     ids = labels = _ids(record[columns.ids], reading)
     if columns.labels and isinstance(record[columns.labels], _SEQUENCES):
         labels = _ids(record[columns.labels], reading, labels=True)

@@ -39,7 +39,7 @@ class TokenShard(Layout):
         if self._loss and self._loss.size != self._count:
             raise UnreadableError(
                 f"it has {self._count:,} ids, and {self._loss.shown} has a mask for {self._loss.size:,}. "
-                "Check the source's dtype, or fetch both files again."
+                "Check the source's dtype, fetch both files again, or remove the mask."
             )
         self._unit_tokens = max(1, UNIT_TOKENS // (self._fixed_tokens or 1)) * (self._fixed_tokens or 1)
         self.weights = [min(self._unit_tokens, self._count - s) for s in range(0, self._count, self._unit_tokens)]

@@ -87,7 +87,8 @@ def _members(tape: _Tape) -> Iterator[_Member]:
                 if info.isdir() or is_clutter(name):
                     continue
                 if not info.isfile() or info.issparse():
-                    raise UnreadableError(f"member {name} is a link or a special file. Pack it with tar --dereference.")
+                    remedy = "Pack it with tar --dereference --hard-dereference, and without --sparse."
+                    raise UnreadableError(f"member {name} is a link or a special file. {remedy}")
                 if len(data := tape.read(info.size)) < info.size:
                     raise tarfile.ReadError(f"member {name} stops before its end")
                 field = posixpath.basename(name).partition(".")[2]
@@ -123,6 +124,8 @@ def _value(member: _Member, options: SourceOptions) -> tuple[Any, Fault | None]:
     extension = COMPRESSED.sub("", f".{member.field}").rpartition(".")[2].lower()
     if extension == "json":
         content, faults = decode_json([data], bare_values=True)
+        if faults and faults[0].reason == "invalid_utf8":  # the source's encoding does not reach members
+            return None, faults[0]._replace(message="it is not valid UTF-8. Save it as UTF-8.")
         value: Any = content[0]
         return value[BARE_VALUE] if value and list(value) == [BARE_VALUE] else value, faults.get(0)
     try:
