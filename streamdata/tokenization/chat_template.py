@@ -40,6 +40,8 @@ GEMMA_TEMPLATE = """\
 {%- endfor -%}
 {{- '<start_of_turn>model\\n' if add_generation_prompt else '' -}}"""
 
+_FORMS = "template= as Jinja text or a file"
+
 Message = dict[str, Any]
 
 
@@ -79,21 +81,26 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # every render copies them, which is slow from jinja2's ChainMap
+    return template
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], today: date) -> None:
-        self.source, self._variables, self._today = source, variables, today
+        self.source, self._variables, self._today = source, {"documents": None} | variables, today
         try:
             _compile(source)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"chat template, line {error.lineno}: {error.message}. Mend the template.") from None
 
+    def with_variables(self, variables: dict[str, Any]) -> "ChatTemplate":
+        return ChatTemplate(self.source, self._variables | variables, self._today)
+
     def render(
         self, messages: list[Message], tools: Any = None, *, prompt: bool = False, marks: tuple[str, str] = ("", "")
     ) -> str:
-        fixed = {"tools": tools, "documents": None, "add_generation_prompt": prompt, "_answer_marks": marks}
+        fixed = {"tools": tools, "add_generation_prompt": prompt, "_answer_marks": marks}
         try:
             return _compile(self.source).render(
                 self._variables, messages=messages, strftime_now=self._today.strftime, **fixed
@@ -112,15 +119,16 @@ def template_sources(tokenizer: Tokenizer, given: str | None) -> dict[str, str]:
     if given is None and own:
         named = own if isinstance(own, dict) else {"default": own}
         if "default" not in named:
-            raise ConfigError(f"Tokenizer {tokenizer.name} has several chat templates and no default. Give template=.")
+            raise ConfigError(f"Tokenizer {tokenizer.name} has several chat templates and no default. Give {_FORMS}.")
         return {name: named[name] for name in ("default", "tool_use") if name in named}
     if given in {None, "gemma"}:
         if has_gemma_markers(tokenizer):
             return {"default": GEMMA_TEMPLATE}
         lack = "has no chat template" if given is None else f"lacks the tokens {GEMMA_START} and {GEMMA_END}"
         raise ConfigError(
-            f"Tokenizer {tokenizer.name} {lack}. Use an instruction-tuned model's tokenizer, "
-            "or give template= as Jinja text or a file."
+            f"Tokenizer {tokenizer.name} {lack}. "
+            + ("Leave template= out to use its own" if own else "Use an instruction-tuned model's tokenizer")
+            + f", or give {_FORMS}."
         )
     assert given is not None
     if "{{" in given or "{%" in given:
@@ -128,4 +136,5 @@ def template_sources(tokenizer: Tokenizer, given: str | None) -> dict[str, str]:
     try:
         return {"default": Path(given).read_text(encoding="utf-8-sig")}
     except (OSError, ValueError):
-        raise ConfigError(f"chat template {given}: no such text file. Give Jinja text, a file, or 'gemma'.") from None
+        built_in = ", or as 'gemma'" if has_gemma_markers(tokenizer) else ""
+        raise ConfigError(f"chat template {given}: no such text file. Give {_FORMS}{built_in}.") from None

@@ -1,66 +1,86 @@
-"""The shapes that conversations are stored in, brought to one: a list of messages with `role` and `content`."""
+"""The shapes that conversations are stored in, brought to one."""
 
-import json
 import re
 from typing import Any, NamedTuple
 
 from streamdata.core.chunks import Record
 from streamdata.sources.formats.shaping import missing_column
-from streamdata.tokenization.chat_template import GEMMA_END, GEMMA_START, Message
+from streamdata.tokenization.chat_template import GEMMA_END, GEMMA_START
+from streamdata.tokenization.turns import ROLES, AsWritten, BadConversationError, Turn, decoded, listed, read_turns
 
 _COLUMNS = ("messages", "conversations", "conversation")
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "chatgpt", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
-    **{role: role for role in ("system", "developer", "function", "ipython")},
-}
+_SHAPES = (
+    "A conversation is messages, conversations, prompt with completion, or text in Gemma's format. "
+    "Name its column with column=, or write messages from other columns with format(messages=)."
+)
 _PLAIN = f"(?:(?!{GEMMA_START}|{GEMMA_END}).)*"
 _GEMMA_TURN = re.compile(rf"\s*{GEMMA_START}(user|model|system)\r?\n({_PLAIN}{GEMMA_END})", re.DOTALL)
 
 
-class BadConversationError(Exception):
-    pass
-
-
 class Conversation(NamedTuple):
-    messages: list[Message]
-    tools: Any = None
-    prompt_turns: int = 0  # assistant turns that belong to a prompt, and are never labelled
+    turns: list[Turn]
+    tools: Any
+    variables: dict[str, Any]  # the record's own values for the template
     rendered: str | None = None  # the text, if it came already in Gemma's format
 
 
-def read_conversation(record: Record, column: str | None) -> Conversation:
-    tools = _tools(record.get("tools"))
-    if column is None and not any(record.get(name) is not None for name in _COLUMNS):
-        if record.get("prompt") is not None and record.get("completion") is not None:
-            prompt, completion = _turns(record["prompt"], "user"), _turns(record["completion"], "assistant")
-            prompt_turns = sum(turn["role"] == "assistant" for turn in prompt)
-            return Conversation(_with_system(prompt + completion, record), tools, prompt_turns)
-        if GEMMA_START in str(record.get("text")):
-            column = "text"
-    column = column or next((name for name in _COLUMNS if record.get(name) is not None), _COLUMNS[0])
-    if (value := record.get(column)) is None:
-        remedy = (
-            "A conversation is messages, conversations, prompt with completion, or text in Gemma's format. "
-            "Write messages from other columns with format(messages=)."
-        )
-        raise BadConversationError(missing_column(column, record, remedy))
-    if isinstance(value, str) and value.lstrip().startswith("["):  # as CSV files hold it
-        value = _parsed(value, column)
-    if isinstance(value, str):
-        turns = [
-            {"role": _ROLES[role], "content": value[start : stop - len(GEMMA_END)]}
-            for role, start, stop in gemma_turns(value)
-        ]
-        return Conversation(turns, rendered=value)
-    return Conversation(_with_system(_turns(value, "user"), record), tools)
+def read_conversation(record: Record, column: str | None, as_written: AsWritten) -> Conversation:
+    name = column or _column_of(record)
+    if (value := record.get(name)) is None:
+        raise BadConversationError(missing_column(name, record, _SHAPES))
+    if name != "completion" and isinstance(value, str) and GEMMA_START in value and not holds_turns(value):
+        spans = gemma_turns(value)
+        turns = [Turn(ROLES[role], value[start : stop - len(GEMMA_END)], {}) for role, start, stop in spans]
+        return Conversation(turns, None, {}, rendered=value)
+
+    asked_in = prompt_column(record, name)
+    if asked_in is None or (column is None and name in _COLUMNS):
+        turns = _turns(value, name, as_written)
+    else:
+        turns = turns_or_text(value, "assistant", as_written)
+    if asked_in is not None and (turns[0].role == "assistant" or (column is None and name == "completion")):
+        prompt = turns_or_text(record[asked_in], "user", as_written)
+        # Many data sets repeat a question of the conversation in a column of its own.
+        if name == "completion" or all(turn[:2] != prompt[-1][:2] for turn in turns):
+            turns = _as_prompt(prompt) + turns
+    elif column is None and turns[-1].role != "assistant" and record.get("completion"):
+        turns = _as_prompt(turns) + turns_or_text(record["completion"], "assistant", as_written)
+    return conversation_of(turns, record, as_written)
 
 
-def _with_system(messages: list[Message], record: Record) -> list[Message]:
-    if isinstance(system := record.get("system"), str) and system and all(t["role"] != "system" for t in messages):
-        return [{"role": "system", "content": system}, *messages]
-    return messages
+def conversation_of(turns: list[Turn], record: Record, as_written: AsWritten) -> Conversation:
+    """These turns, with the system text, the tools and the template values of their record."""
+    if isinstance(system := record.get("system"), str) and system and all(turn.role != "system" for turn in turns):
+        turns = [Turn("system", system, {}), *turns]
+    variables = _setting(record, "chat_template_kwargs", as_written) or {}
+    if not isinstance(variables, dict):
+        raise BadConversationError(f"its 'chat_template_kwargs' is {variables!r:.60}. Write it as an object.")
+    tools = _setting(record, "tools", as_written) or variables.get("tools")
+    if tools:
+        tools = [decoded(tool) for tool in tools] if isinstance(tools := _tool_list(tools), list) else tools
+    elif isinstance(functions := _tool_list(_setting(record, "functions", as_written)), list):
+        tools = [{"type": "function", "function": one} for one in functions if isinstance(one, dict) and "name" in one]
+    return Conversation(turns, tools or None, variables)
+
+
+def prompt_column(record: Record, answer_column: str) -> str | None:
+    """Where the turns are that may come before those of `answer_column`."""
+    if answer_column == "prompt":
+        return None
+    names = ("prompt",) if answer_column in _COLUMNS else ("prompt", *_COLUMNS)
+    return next((name for name in names if record.get(name) is not None), None)
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether this is anything but plain text. A CSV file holds a list of turns as JSON."""
+    if not isinstance(value, str):
+        return True
+    found = decoded(value) if value.lstrip().startswith("[") else None
+    return bool(found) and isinstance(found, list) and all(map(_is_turn, found))
+
+
+def turns_or_text(value: Any, role_of_text: str, as_written: AsWritten) -> list[Turn]:
+    return _turns(value, role_of_text, as_written) if holds_turns(value) else [Turn(role_of_text, value, {})]
 
 
 def gemma_turns(text: str) -> list[tuple[str, int, int]]:
@@ -77,44 +97,44 @@ def gemma_turns(text: str) -> list[tuple[str, int, int]]:
     return turns
 
 
-def _tools(value: Any) -> Any:
+def _turns(value: Any, column: str, as_written: AsWritten) -> list[Turn]:
     if isinstance(value, str):
-        value = value.strip() and _parsed(value, "tools")
-    return value or None
+        return read_turns(_parsed(value, column), lambda part: part)  # every null in JSON text was written
+    return read_turns(value, as_written)
+
+
+def _column_of(record: Record) -> str:
+    for name in _COLUMNS:
+        if record.get(name) is not None:
+            return name
+    if record.get("prompt") is not None and record.get("completion") is not None:
+        return "completion"
+    return "text" if GEMMA_START in str(record.get("text")) else _COLUMNS[0]
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
+
+
+def _as_prompt(turns: list[Turn]) -> list[Turn]:
+    return [turn._replace(weight=0.0) for turn in turns]
+
+
+def _tool_list(tools: Any) -> Any:
+    if isinstance(tools, dict):
+        return listed(tools) if tools.keys() & {"name", "function"} else tools
+    return tools
+
+
+def _setting(record: Record, column: str, as_written: AsWritten) -> Any:
+    if (value := record.get(column)) is None:
+        return None
+    if isinstance(value, str):
+        return value.strip() and (decoded(value) if column == "functions" else _parsed(value, column))
+    return as_written(value)
 
 
 def _parsed(text: str, column: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise BadConversationError(f"its '{column}' is neither a list nor JSON text. Mend the record.") from None
-
-
-def _turns(value: Any, role_of_text: str) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": role_of_text, "content": value}]
-    if not isinstance(value, list) or not value:
-        raise BadConversationError(f"a conversation must be a list of turns, not {value!r:.60}. Mend the record.")
-    return [_message(turn, number) for number, turn in enumerate(value, 1)]
-
-
-def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict):
-        raise BadConversationError(f"turn {number} is not an object with a role and content. Mend the record.")
-    # Parquet gives every turn every key, and templates ask whether a key is there.
-    message = {key: value for key, value in turn.items() if value is not None and key not in {"from", "value"}}
-    written = turn.get("role") or turn.get("from")
-    if (role := _ROLES.get(str(written).lower())) is None:
-        raise BadConversationError(f"turn {number} has the role {written!r}. Use system, user, assistant or tool.")
-    content = message.get("content", turn.get("value"))
-    if isinstance(content, list) and content and all(_is_text(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str) and (content is None or role in {"system", "user", "assistant"}):
-        raise BadConversationError(f"the content of turn {number} is {content!r:.60}, not text. Mend the record.")
-    return {**message, "role": role, "content": content}
+    if (value := decoded(text)) is text:
+        raise BadConversationError(f"its '{column}' is neither a list nor JSON text. Mend the record.")
+    return value

@@ -17,6 +17,7 @@ from streamdata.core.options import Options
 from streamdata.core.ragged import Ids, Indices
 from streamdata.core.surrogates import SURROGATE_ERRORS, mend_surrogates
 from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.turns import decoded
 
 RESERVED = ("<pad>", "<unk>", "<bos>", "<eos>")  # ids 0 to 3
 MARKERS = (
@@ -83,7 +84,7 @@ class Conversations(NamedTuple):
 
 
 def parts_of(history: Any) -> Parts:
-    if not isinstance(history, list | tuple):
+    if not isinstance(history, list | tuple) and not isinstance(history := decoded(history), list):
         raise BadExampleError(f"the history is {history!r:.60}, not a list. Give a list of {{role, content}} turns.")
     parts = ["<bos>", ""]
     for number, turn in enumerate(history, 1):
@@ -92,6 +93,8 @@ def parts_of(history: Any) -> Parts:
             marker = _SPEAKERS.get(role)
         except (KeyError, TypeError):
             raise BadExampleError(f"turn {number} is {turn!r:.80}. Give it a role and a content.") from None
+        if len(turn) > 2 and (turn.get("tool_calls") or turn.get("function_call")):
+            raise BadExampleError(f"turn {number} holds a call beside its content. Make that a turn of role tool_call.")
         if marker is not None:
             parts += (marker, content if type(content) is str else _text(content, number))
         elif role == "tool_response":

@@ -7,29 +7,24 @@ from itertools import takewhile
 from typing import Any
 
 from streamdata.core.errors import ConfigError
-from streamdata.tokenization.base import Span, Tokenizer
-from streamdata.tokenization.chat_template import ChatTemplate, Message, TemplateRefusalError
+from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.chat_template import Message, TemplateRefusalError
+from streamdata.tokenization.dialect import PROBE_TOOLS, Dialect
+from streamdata.tokenization.turns import BadConversationError
 
 _TAG_REMEDY = "Give a template that puts {% generation %} ... {% endgeneration %} around each answer."
 _Q1, _A1, _Q2, _A2 = "ProbeFirstQuestion", "ProbeFirstAnswer", "ProbeSecondQuestion", "ProbeSecondAnswer"
-_RESULT, _CALL_ID = "ProbeToolResult", "probe0001"  # some templates insist on nine characters
+_RESULT = "ProbeToolResult"
 _PROBE: list[Message] = [
     {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, (_Q1, _A1, _Q2, _A2), strict=True)
 ]
-_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {}}}
-_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PARAMETERS}}]
-_TOOL_PROBE: list[Message] = [
-    _PROBE[0],
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "name": "probe", "tool_call_id": _CALL_ID, "content": _RESULT},
-    _PROBE[3],
-]
 
 
-class UncertainMaskError(Exception):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"the answers cannot be found for certain: {cause}. {_TAG_REMEDY}")
+class UncertainMaskError(BadConversationError):
+    reason = "uncertain_mask"
+
+    def __init__(self, cause: str, remedy: str = _TAG_REMEDY) -> None:
+        super().__init__(f"the answers cannot be found for certain: {cause}. {remedy}")
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -44,8 +39,8 @@ def _common_start(*texts: str) -> str:
 class Probe:
     """A template's renders of the known conversations."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        tools: Any = _TOOLS  # a template meant for tools may not render without them
+    def __init__(self, template: Dialect) -> None:
+        tools: Any = PROBE_TOOLS  # a template meant for tools may not render without them
         with suppress(TemplateRefusalError):
             template.render(_PROBE)
             tools = None
@@ -58,7 +53,7 @@ class Probe:
             ) from None
         self.after_question, self.with_tool = self.asked.partition(_Q1)[2], ""
         with suppress(TemplateRefusalError):
-            self.with_tool = template.render(_TOOL_PROBE, _TOOLS)
+            self.with_tool = template.render([*template.tool_round("tool", _RESULT), _PROBE[3]], PROBE_TOOLS)
 
     def turn_markers(self, tokenizer: Tokenizer) -> dict[str, int]:
         """The tokens that set turns apart. Not every tokenizer flags them as special."""
@@ -92,7 +87,7 @@ class TurnLayout:
         self._closing = _common_start(self._between_turns, self._last_closing).rstrip()
         ends = [marker.search(text) for text in (self._between_turns, self._last_closing)]
         self._ends = {end[0] for end in ends if end and end.start() <= len(self._closing)} if all(ends) else set()
-        self._end = any_of(self._ends)
+        self._end, self.ends_answers = any_of(self._ends), bool(self._ends or self._closing)
         # Some close the answer with one token and then the turn with another.
         closers = [*marker.findall(probe.after_question)[:1], *([eos] if eos else [])]
         self._second_ends = [c for c in closers if any(end + c in self._between_turns for end in self._ends)]
@@ -115,13 +110,13 @@ class TurnLayout:
         usual = prompt if first.startswith(prompt) else first
         return [usual, shared] if shared.strip() and shared not in self._between_turns else [usual]
 
-    def answers_within(self, text: str, start: int, limit: int) -> Iterator[Span]:
-        """The answers in a stretch of `text` that holds nobody else's words."""
+    def answers_within(self, text: str, start: int, limit: int) -> Iterator[tuple[int, int, int]]:
+        """Where each header starts, and its answer, in a stretch of `text` that holds nobody else's words."""
         while header := self._header.search(text, start, limit):
             start = header.end()
             if header[0] not in self._result_ends or self._end.search(text, start, limit):  # else another result
                 start = self._end_of_turn(text, start, limit)
-                yield header.end(), start
+                yield header.start(), header.end(), start
 
     def _end_of_turn(self, text: str, start: int, limit: int) -> int:
         bound = limit
@@ -131,7 +126,8 @@ class TurnLayout:
             return end.end() + next((len(c) for c in self._second_ends if text.startswith(c, end.end(), limit)), 0)
         if self._ends:
             turn = text[start:bound].rstrip()
-            if turn.endswith(self._markers):  # some templates end a tool call with a token of its own
+            # Some templates end a call with a token of its own. Others go on to write the result in the same turn.
+            if turn.endswith(self._markers) and (bound < limit or bound == len(text)):
                 return start + len(turn)
         else:
             after = self._last_closing if bound == len(text) else self._between_turns

@@ -9,17 +9,19 @@ import numpy as np
 import xxhash
 from pydantic import Field
 
-from streamdata.core.chunks import Documents, Record, Records
+from streamdata.core.chunks import Documents, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import Stage
 from streamdata.core.surrogates import SURROGATE_ERRORS
 from streamdata.tokenization.base import Tokenizer
-from streamdata.tokenization.chat import ChatEncoder, Rendered
+from streamdata.tokenization.chat import ChatEncoder
 from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
-from streamdata.tokenization.conversations import BadConversationError, read_conversation
-from streamdata.tokenization.turn_layout import UncertainMaskError
-from streamdata.transforms.columns import without_surrogates
+from streamdata.tokenization.conversations import read_conversation
+from streamdata.tokenization.turns import BadConversationError
+from streamdata.transforms.columns import as_written, without_surrogates
 from streamdata.transforms.tokenize import Encode, TokenizerOptions
+
+_NO_ANSWER = "the conversation has no answer to learn from. Add a trained assistant turn, or filter it out."
 
 
 class ChatOptions(TokenizerOptions):
@@ -61,24 +63,27 @@ class Chat(Encode):
         return super().settings() | {"template": self.template_digest}
 
     def apply(self, chunk: Records, scope: Scope) -> Documents:
+        def warn(message: str) -> None:
+            scope.lane.notices.warn(f"chat: {message}")
+
         kept, rendered = [], []
         for position, record in enumerate(chunk.records):
             try:
-                conversation = self._render(record, scope)
+                read = read_conversation(record, self.options.column, as_written(chunk, position, scope))
+                conversation = self.encoder.render(read, warn)
             except BadConversationError as error:
-                scope.reject(chunk.tags[position], "bad_conversation", str(error))
+                scope.reject(chunk.tags[position], error.reason, str(error))
+            except RecursionError:
+                scope.reject(chunk.tags[position], "bad_conversation", "it is nested too deeply. Mend the record.")
             except TemplateRefusalError as error:
                 message = f"the chat template refuses it: {error}. Mend the record, or give another template."
                 scope.reject(chunk.tags[position], "template_refused", message)
-            except UncertainMaskError as error:
-                scope.reject(chunk.tags[position], "uncertain_mask", str(error))
             else:
                 if any(stop > start for start, stop in conversation.answers):
                     kept.append(position)
                     rendered.append(conversation)
                 else:
-                    message = "the conversation has no answer to learn from. Add an assistant turn, or filter it out."
-                    scope.reject(chunk.tags[position], "no_answer", message)
+                    scope.reject(chunk.tags[position], "no_answer", _NO_ANSWER)
         chunk = chunk.pick(np.array(kept, dtype=np.int64))
         try:
             (ids, offsets), labels = self.encoder.encode(rendered)
@@ -87,9 +92,3 @@ class Chat(Encode):
             mended = [one._replace(text=text) for one, text in zip(rendered, texts, strict=True)]
             (ids, offsets), labels = self.encoder.encode(mended)
         return Documents(chunk.tags, offsets, {"input_ids": ids, "labels": labels})
-
-    def _render(self, record: Record, scope: Scope) -> Rendered:
-        conversation = read_conversation(record, self.options.column)
-        for part in self.encoder.ignored(conversation):
-            scope.lane.notices.warn(f"chat: the template leaves out the records' {part}. Give one that writes them.")
-        return self.encoder.render(conversation)

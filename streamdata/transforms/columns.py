@@ -1,5 +1,8 @@
 """Reading a column of text, with a clear word on the records that lack it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from streamdata.core.chunks import Record, Records
@@ -32,6 +35,18 @@ def _remedy(record: Record) -> str:
     longest = str(max(texts, key=lambda name: len(texts[name]), default="NAME"))
     value = longest if longest.isidentifier() else f"record[{longest!r}]"
     return f'Name the right one with column=, or give this source the transform format: "{{{{ {value} }}}}" first.'
+
+
+def as_written(chunk: Records, position: int, scope: Scope) -> Callable[[Any], Any]:
+    """Takes the nulls that a table's schema filled in out of any value of this record."""
+
+    def without_nulls(value: Any) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        tag = chunk.tags[position]
+        return scope.lane.origins[int(tag["source"])].as_written(tag, value)
+
+    return without_nulls
 
 
 def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:

@@ -25,6 +25,7 @@ from streamdata.tokenization.tool_conversations import (
     as_object,
     parts_of,
 )
+from streamdata.transforms.columns import as_written
 from streamdata.transforms.tokenize import Encode, TokenizerOptions
 
 DECISIONS = ("direct_answer", "tool_call")  # index = label
@@ -63,6 +64,8 @@ class ToolCalls(Encode):
         for position, record in enumerate(chunk.records):
             try:
                 parts, called = read_example(record)
+                if "null" in "".join(parts):  # only then is it worth asking whether a schema filled it in
+                    parts = parts_of(as_written(chunk, position, scope)(record["history"]))
                 tools.append(tool_id(called, ids))
             except BadExampleError as error:
                 scope.reject(chunk.tags[position], error.reason, str(error))

@@ -1,7 +1,6 @@
 import json
 import pickle
 import random
-from itertools import groupby
 
 import datasets
 import pyarrow as pa
@@ -12,6 +11,7 @@ from transformers import AutoTokenizer
 import streamdata as sd
 from tests.support.data import WORDS, rows_of
 from tests.tokenization.chat_styles import STYLES, tokenizer_of
+from tests.tokenization.chatting import CALL, TOOLS, answers, assistant, by_transformers, chatted, result, system, user
 from tests.tokenization.helpers import GEMMA_STYLE, byte_level, source_of, with_stats, wrapped
 
 SMOLLM_TAGGED = (
@@ -20,26 +20,6 @@ SMOLLM_TAGGED = (
     "{%- generation -%}{{- m.content ~ '<|im_end|>' -}}{%- endgeneration -%}"
     "{%- else -%}{{- m.content ~ '<|im_end|>' -}}{%- endif -%}{{- '\\n' -}}{%- endfor -%}"
 )
-TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
-CALL = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "부산"}}}
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **more):
-    return {"role": "assistant", "content": text, **more}
-
-
-def system(text):
-    return {"role": "system", "content": text}
-
-
-def result(text):
-    return {"role": "tool", "tool_call_id": "call00001", "content": text}
-
-
 TWO_ROUNDS = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 WITH_TOOLS = [
     [user("Tide?"), assistant("", tool_calls=[CALL]), result("high"), assistant("It is high.")],
@@ -82,24 +62,6 @@ def conversations(count, seed):
         + [turn for _ in range(rng.randint(1, 3)) for turn in (user(text()), assistant(answer()))]
         for _ in range(count)
     ]
-
-
-def by_transformers(tokenizer, messages, template, **options):
-    found = tokenizer.apply_chat_template(
-        messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=True, **options
-    )
-    ids = found["input_ids"]
-    return ids, [token if kept else -100 for token, kept in zip(ids, found["assistant_masks"], strict=True)]
-
-
-def chatted(folder, records, tokenizer, **options):
-    records = [{"messages": record} if isinstance(record, list) else record for record in records]
-    stream = source_of(folder, records).chat(tokenizer, **options)
-    return [(row["input_ids"].tolist(), row["labels"].tolist()) for row in stream]
-
-
-def answers(tokenizer, row):
-    return [tokenizer.decode(list(run)) for kept, run in groupby(row[1], lambda label: label != -100) if kept]
 
 
 @pytest.fixture(scope="module")
@@ -145,16 +107,15 @@ def test_only_the_last_answer(tmp_path, form):
     assert answers(tokenizer, row) == ["A2<|eot_id|>"]
 
 
-def test_the_last_answer_in_several_generation_blocks(tmp_path):
+@pytest.mark.parametrize("gap", ["", " "])
+def test_the_last_answer_in_several_generation_blocks(tmp_path, gap):
     template = (
         "{% for m in messages %}[{{ m.role }}]{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}GAP{% generation %}.{% endgeneration %}"
         "{% endif %}{% endfor %}"
     )
-    ((_, labels),) = chatted(tmp_path, [TWO_ROUNDS], "bytes", template=template.replace("GAP", ""), labels="last")
+    ((_, labels),) = chatted(tmp_path, [TWO_ROUNDS], "bytes", template=template.replace("GAP", gap), labels="last")
     assert bytes(label for label in labels if label >= 0) == b"A2."
-    with pytest.raises(sd.DataError, match=r"2 assistant turn.* but 4 generation block"):
-        chatted(tmp_path, [TWO_ROUNDS], "bytes", template=template, labels="last")
 
 
 @pytest.mark.parametrize("form", ["plain", "tagged"])
@@ -250,9 +211,10 @@ def test_the_built_in_gemma_format_writes_tools(tmp_path, gemma):
     assert answers(gemma, row) == [json.dumps([CALL], ensure_ascii=False) + "<end_of_turn>", "It is high.<end_of_turn>"]
 
 
-def test_a_template_that_leaves_out_tool_calls_is_reported_once(tmp_path, caplog):
-    chatted(tmp_path, WITH_TOOLS, tokenizer_of("plain"), template=STYLES["plain"].plain)
-    assert caplog.text.count("leaves out the records' tool_calls") == 1
+def test_a_template_that_leaves_out_the_tools_is_reported_once(tmp_path, caplog):
+    records = [{"messages": TWO_ROUNDS, "tools": TOOLS}] * 2
+    chatted(tmp_path, records, tokenizer_of("plain"), template=STYLES["plain"].plain)
+    assert caplog.text.count("leaves out the records' tools") == 1
 
 
 def test_template_files_named_templates_and_the_date(tmp_path):
