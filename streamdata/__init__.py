@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from streamdata.config import from_config
     from streamdata.insertion.ledger import Ledger
     from streamdata.integrations.trainer import Trainer, TrainerMixin
-    from streamdata.runtime.loader import Loader
+    from streamdata.runtime.loading.loader import Loader
     from streamdata.stream import Stream, interleave, source
 
 __version__ = "1.0.0"
@@ -36,7 +36,7 @@ _MODULES = {
     **dict.fromkeys(("Trainer", "TrainerMixin"), "integrations.trainer"),
     "from_config": "config",
     "Ledger": "insertion.ledger",
-    "Loader": "runtime.loader",
+    "Loader": "runtime.loading.loader",
 }
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -10,10 +10,12 @@ from torch.utils.data import IterableDataset
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
-from streamdata.runtime.iteration import StreamIterator, called_by_accelerate, iterate
-from streamdata.runtime.loader import Loader, checked_epoch
-from streamdata.runtime.preparing import LoaderOptions
-from streamdata.runtime.sharding import Shard, Tail, check_layout
+from streamdata.runtime.lanes.sharding import Shard, Tail, check_shard
+from streamdata.runtime.loading.iteration import StreamIterator, called_by_accelerate, iterate
+from streamdata.runtime.loading.loader import Loader, checked_epoch
+from streamdata.runtime.loading.preparing import LoaderKeywords, LoaderOptions
+from streamdata.sources.keywords import SourceKeywords
+from streamdata.transforms.interleave import InterleaveKeywords
 
 if TYPE_CHECKING:
     import datasets
@@ -42,7 +44,7 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         sharded = copy.copy(self)
         sharded._shard = Shard.checked("shard", {"rank": rank, "world_size": world_size, "tail": tail})
         sharded._group = group
-        check_layout(self._run, sharded._shard)
+        check_shard(self._run, sharded._shard)
         return sharded
 
     def with_epoch(self, epoch: int) -> Self:
@@ -51,7 +53,7 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         changed._epoch = checked_epoch(epoch)
         return changed
 
-    def loader(self, batch_size: int = 1, *, group: Any = None, **options: Any) -> Loader:
+    def loader(self, batch_size: int = 1, *, group: Any = None, **options: Unpack[LoaderKeywords]) -> Loader:
         """Batches for this rank, prefetched and resumable. It shards the stream unless that is done.
 
         Options: `num_workers` (processes; 0 runs the lanes on threads), `prefetch_factor`, `pin_memory`, `drop_last`,
@@ -73,9 +75,9 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         return iterate(self._run, self._shard, self._epoch, sent_by_accelerate=self._sent_by_accelerate)
 
     def __len__(self) -> int:
-        if self._run.steps is None:
+        if (rows := self._run.timeline.rows) is None:
             raise TypeError("A stream without steps has no known length.")
-        return self._run.steps.rows // (self._shard or Shard()).world_size
+        return rows // (self._shard or Shard()).world_size
 
     def __bool__(self) -> bool:
         return True
@@ -99,7 +101,7 @@ def _numbered_examples(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
         yield number, {name: value.tolist() for name, value in item.items()} if tensors else item
 
 
-def source(data: Any, **options: Any) -> Stream:
+def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:
     """Records from files (a path, pattern, folder or URL, or a list), a Hub data set, or a `datasets` object.
 
     The files are listed now, and none is read until the stream is iterated. Common options are `records` (a path into
@@ -110,7 +112,7 @@ def source(data: Any, **options: Any) -> Stream:
     return stream
 
 
-def interleave(inputs: Mapping[str, Stream], **options: Any) -> Stream:
+def interleave(inputs: Mapping[str, Stream], **options: Unpack[InterleaveKeywords]) -> Stream:
     """Mix named streams: every record once, each input spread evenly over the whole.
 
     With `weights=` and `by=` (`"tokens"` or `"documents"`) the shares are fixed instead. A weight may be a schedule

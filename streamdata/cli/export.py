@@ -3,8 +3,9 @@ from typing import Annotated, Literal
 import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, as_options, load_config
-from streamdata.cli.output import progress_bar, show, show_json
+from streamdata.cli.output import show, show_json
 from streamdata.core.errors import ConfigError
+from streamdata.core.log import progress_bar
 
 _WHERE = "A .jsonl, .parquet or .npy file, or a folder for shards; on disk or S3."
 

@@ -3,8 +3,7 @@
 import codecs
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamdata.cli.text import printable
@@ -12,8 +11,6 @@ from streamdata.cli.text import printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
-
-    from streamdata.inspection.replaying import Progress
 
 _BAR_WIDTH = 40
 _PIPE_WIDTH = 200
@@ -67,22 +64,3 @@ def histogram(header: str, bins: Sequence[tuple[str, int]]) -> "RenderableType":
     for label, count in bins:
         result.add_row(styled(label), styled(f"{count:,}"), styled("█" * -(-count * _BAR_WIDTH // most), "cyan"))
     return result
-
-
-@contextmanager
-def progress_bar(description: str) -> Iterator["Progress"]:
-    """On stderr, and only if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (*progress.Progress.get_default_columns(), progress.TimeElapsedColumn())
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=None)
-
-        def update(done: float, total: float | None) -> None:
-            bar.update(task, completed=done, total=total, description=description + f" {done:,.0f}" * (total is None))
-
-        yield update

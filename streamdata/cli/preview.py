@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, load_config_or_data
-from streamdata.cli.output import progress_bar, show, show_json, styled
+from streamdata.cli.output import show, show_json, styled
 from streamdata.cli.text import shortened
 from streamdata.core.errors import ConfigError
 
@@ -46,11 +46,10 @@ def preview(
         numbers = previewing.row_at_position(run, position)
     elif insertion is not None:
         numbers = previewing.rows_with_insertions(run, insertion, rows)
-    with progress_bar("Replaying") as progress:
-        found = previewing.preview(run, numbers, progress)
+    found = previewing.preview(run, numbers)
     if position is not None and not found:
         raise ConfigError(f"Position {position} lies beyond the end of the stream. Choose an earlier one.")
-    tokenizer = run.tokenizer and {"name": run.tokenizer.name, "engine": run.tokenizer.engine()}
+    tokenizer = run.program.tokenizer and {"name": run.program.tokenizer.name, "engine": run.program.tokenizer.engine()}
     if as_json:
         show_json({"tokenizer": tokenizer, "rows": found})
         return
@@ -61,7 +60,7 @@ def preview(
     limit = None if full else _SHOWN_CHARACTERS
     for row in found:
         show(*(_record(row, limit) if "record" in row else _tokens(row, limit, position)), "")
-    if len(found) == 1 < rows and not run.sources[0].options.records and (key := _list_of_records(found[0])):
+    if len(found) == 1 < rows and not run.program.sources[0].options.records and (key := _list_of_records(found[0])):
         show(styled(f"To read each entry of '{key}' as a record, set the source's records to {key}.", "yellow"))
 
 

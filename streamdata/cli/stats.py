@@ -3,7 +3,8 @@ from typing import Annotated, Any
 import typer
 
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, load_config_or_data
-from streamdata.cli.output import histogram, progress_bar, show, show_json, styled, table
+from streamdata.cli.output import histogram, show, show_json, styled, table
+from streamdata.core.log import progress_bar
 
 
 def stats(
@@ -48,7 +49,7 @@ def stats(
             ),
         )
     )
-    if run.steps:
+    if run.length:
         show(styled("Counts are for one epoch. Share and passes are projected over the run.", "dim"))
     for name, source in sources:
         for verb, counts in (("dropped", source["drops"]), ("repaired", source["repairs"])):

@@ -3,8 +3,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from streamdata.cli.arguments import AsJson, Overrides, load_config
-from streamdata.cli.output import progress_bar, show, show_json
+from streamdata.cli.output import show, show_json
 from streamdata.core.errors import ConfigError
+from streamdata.core.log import progress_bar
 
 
 def train_tokenizer(

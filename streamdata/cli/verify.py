@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, UntilStep, load_config
-from streamdata.cli.output import progress_bar, show, show_json, styled, table
+from streamdata.cli.output import show, show_json, styled, table
+from streamdata.core.log import progress_bar
 
 
 def verify(

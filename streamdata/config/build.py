@@ -38,7 +38,7 @@ def build(
         with _placed(entries["seed"], ("seed",), short_for="seed"):
             pipeline = pipeline.with_seed(entries["seed"].evaluate(("seed",)))
     try:
-        _ = pipeline._run.executable, pipeline._run.experiments and pipeline._run.geometry
+        _ = pipeline._run.program, pipeline._run.experiments and pipeline._run.require_rows("inject")
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return pipeline

@@ -14,7 +14,7 @@ from streamdata.config.schema import TRANSFORMS, first_key
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.core.log import warn
 from streamdata.insertion.experiments import InjectOptions
-from streamdata.runtime.run import Steps
+from streamdata.runtime.program.length import Steps
 
 MAX_INCLUDES = 100
 
@@ -131,6 +131,8 @@ def _index_of(entries: list[Node], key: str, above: tuple[str, ...]) -> tuple[in
 
 def _without_foreign_keys(root: Node) -> Node:
     entries = dict(root.mapping(()))
+    if (checkpoint := root.at("model", "checkpoint_step")) not in (root, root.at("model")):
+        _warn_of_checkpoint_step(checkpoint, root)
     passed = [key for key in _FOREIGN if entries.pop(key, None) is not None]
     if "training" in entries and isinstance(training := entries["training"].value, dict):
         foreign = [
@@ -146,3 +148,16 @@ def _without_foreign_keys(root: Node) -> Node:
     if passed:
         warn(f"{root.file}: passing over keys that are meant for other tools: {', '.join(passed)}.")
     return replace(root, value=entries)
+
+
+def _warn_of_checkpoint_step(checkpoint: Node, root: Node) -> None:
+    training = root.at("training").value
+    if (
+        checkpoint.value != "0"
+        and not checkpoint.is_null
+        and not (isinstance(training, dict) and "step_offset" in training)
+    ):
+        warn(
+            f"{checkpoint.place}: model.checkpoint_step does not number the steps, so steps and insertions start at "
+            f"step 0. To count from the checkpoint, set training.step_offset: {checkpoint.value}."
+        )

@@ -4,41 +4,17 @@ from typing import Any
 
 from pydantic import Field, create_model
 
+from streamdata.core import chaining
 from streamdata.core.options import Options
 from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
-from streamdata.runtime.run import DEFAULT_SEED, Steps
+from streamdata.pipeline import Pipeline
+from streamdata.runtime.program.length import Steps
+from streamdata.runtime.run import DEFAULT_SEED
 from streamdata.sources.options import SourceOptions
-from streamdata.transforms.chat import ChatOptions
-from streamdata.transforms.filter import FilterOptions
-from streamdata.transforms.format import FormatOptions
-from streamdata.transforms.functions import FunctionOptions
-from streamdata.transforms.holdout import HoldoutOptions
 from streamdata.transforms.interleave import InterleaveOptions
-from streamdata.transforms.multiply import MultiplyOptions
-from streamdata.transforms.pack import PackOptions, PadOptions
-from streamdata.transforms.shuffle import ShuffleOptions
-from streamdata.transforms.take import TakeOptions
-from streamdata.transforms.tokenize import TokenizeOptions
-from streamdata.transforms.tool_calls import ToolCallsOptions
 
-TRANSFORMS: dict[str, type[Options]] = {
-    "filter": FilterOptions,
-    "map": FunctionOptions,
-    "flat_map": FunctionOptions,
-    "format": FormatOptions,
-    "holdout": HoldoutOptions,
-    "take": TakeOptions,
-    "sample": TakeOptions,
-    "multiply": MultiplyOptions,
-    "shuffle": ShuffleOptions,
-    "tokenize": TokenizeOptions,
-    "chat": ChatOptions,
-    "tool_calls": ToolCallsOptions,
-    "pack": PackOptions,
-    "pad": PadOptions,
-    "inject": InjectOptions,
-    "steps": Steps,
-}
+TRANSFORMS = {name: model for name, model in chaining.TRANSFORMS.items() if hasattr(Pipeline, name)}
+TRANSFORMS |= {"inject": InjectOptions, "steps": Steps}
 
 
 def first_key(transform: str) -> str:

@@ -1,5 +1,6 @@
 """What flows between stages: records, tokenized documents, or rows, hundreds at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -23,9 +24,10 @@ TAG = np.dtype(
         ("group", "u8"),  # with `index`, an identity that is the same in every lane and pass
         ("index", "i8"),
         ("copy", "i8"),  # tells apart the copies that `multiply` makes
+        ("part", "i4"),  # for a piece of a document, how many of its tokens come before
         ("source", "i4"),  # the last four say where it was read
         ("file", "i4"),
-        ("unit", "i8"),
+        ("unit", "i4"),
         ("place", "i8"),
     ]
 )
@@ -70,7 +72,9 @@ def pool(parts: Sequence[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Tagged:
+class Items(ABC):
+    """Records or documents."""
+
     tags: Tags
 
     def __len__(self) -> int:
@@ -80,6 +84,16 @@ class Tagged:
     def nbytes(self) -> int:
         return int(self.tags["size"].sum())
 
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> Self: ...
+
+    @abstractmethod
+    def pick(self, indices: Indices) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def join(cls, parts: Sequence[Any]) -> Self: ...
+
     def retag(self, **values: ArrayLike) -> Self:
         tags = join_tags([self.tags])
         for name, value in values.items():
@@ -88,7 +102,7 @@ class Tagged:
 
 
 @dataclass(frozen=True)
-class Records(Tagged):
+class Records(Items):
     records: list[Record]
 
     def slice(self, start: int, stop: int) -> "Records":
@@ -103,7 +117,7 @@ class Records(Tagged):
 
 
 @dataclass(frozen=True)
-class Documents(Tagged):
+class Documents(Items):
     """Tokenized documents, end to end: document `i` is `offsets[i]:offsets[i + 1]` of each array in `tokens`.
 
     Those are int32, except that ids from a uint16 shard stay as narrow until they are in rows.
@@ -139,22 +153,14 @@ class Documents(Tagged):
         )
 
     def split(self, cuts: Indices) -> "Documents":
-        """The same tokens with further boundaries. The value `continues` marks pieces that begin mid-document."""
+        """The same tokens with further boundaries."""
         offsets = np.sort(np.concatenate([self.offsets, cuts]))
         offsets = offsets[np.append(True, offsets[1:] != offsets[:-1])]  # `np.union1d` takes ten times as long
         owners = np.searchsorted(self.offsets, offsets[:-1], side="right") - 1
         values = {name: array[owners] for name, array in self.values.items()}
-        values["continues"] = (offsets[:-1] != self.offsets[owners]) | self.continues[owners]
-        return Documents(pick_tags(self.tags, owners), offsets, self.tokens, values)
-
-    @property
-    def classes(self) -> dict[str, NDArray[Any]]:
-        """The labels of whole documents, which make them examples to classify."""
-        return {name: array for name, array in self.values.items() if name.endswith("_label")}
-
-    @property
-    def continues(self) -> NDArray[np.bool_]:
-        return self.values["continues"] if "continues" in self.values else np.zeros(len(self), dtype=bool)
+        tags = pick_tags(self.tags, owners)
+        tags["part"] += offsets[:-1] - self.offsets[owners]
+        return Documents(tags, offsets, self.tokens, values)
 
     @classmethod
     def join(cls, parts: Sequence["Documents"]) -> "Documents":
@@ -195,10 +201,7 @@ def by_field(parts: Sequence[dict[str, Ids]]) -> dict[str, list[Ids]]:
 
 
 def _joined_values(parts: Sequence[Documents]) -> dict[str, NDArray[Any]]:
-    return {
-        name: np.concatenate([p.values.get(name, np.zeros(len(p), dtype=bool)) for p in parts])
-        for name in dict.fromkeys(name for p in parts for name in p.values)
-    }
+    return {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values}
 
 
 @dataclass(frozen=True)
@@ -231,6 +234,3 @@ class Rows:
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
         counts = np.concatenate([np.diff(p.bounds) for p in parts])
         return Rows(Documents.join([p.pieces for p in parts]), offsets_of(counts))
-
-
-Items = Records | Documents

@@ -1,18 +1,19 @@
 """Runs a stage and knows its place. Starting and resuming are the same code.
 
-A state is the stage's last anchor, its counts at that anchor, and how many items it has put out since. To resume is
-to run from the anchor and discard that many. An anchor holds the states of the stage's inputs, so the rule recurs.
+What is saved is the stage's last anchor, and how many items it has put out since. To resume is to run from the anchor
+and discard that many. An anchor comes with what the stage's inputs would save at that moment, so the rule recurs.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
 
-from streamdata.core.chunks import Tags, join
+from streamdata.core.chunks import Chunk, Tags, join
+from streamdata.core.counts import Count, Counts, FrozenCounts, What, summed
 from streamdata.core.errors import DataError, StateError
 from streamdata.core.lane import Lane
 from streamdata.core.stage import Anchor, Stage, State
@@ -22,9 +23,27 @@ CHUNK_ITEMS = 256
 CHUNK_BYTES = 1 << 20
 _MOST_CHUNKS_AHEAD = 3  # each may be a whole pass over a tiny source
 
-ENDED: State = {"ended": True}
+C = TypeVar("C", bound=Chunk)
 
-Counts = dict[str, float]  # keyed by "<source number>:<what>"
+
+class Saved(State, frozen=True):
+    own: object = None  # the stage's `State`; plain values until the stage is known
+    inputs: dict[str, "Saved"] = {}  # noqa: RUF012 - msgspec copies it
+    skip: int = 0
+    counts: FrozenCounts = ()
+    ended: bool = False
+
+    def own_of(self, stage: Stage) -> Any:
+        return None if self.own is None else msgspec.convert(self.own, stage.state_type)
+
+    def later(self, items: int) -> "Saved":
+        return msgspec.structs.replace(self, skip=self.skip + items) if items else self
+
+    def totals(self) -> Counts:
+        return summed(self.counts, *(saved.totals().items() for saved in self.inputs.values()))
+
+
+START = Saved()
 
 
 class Stopped(BaseException):
@@ -32,34 +51,47 @@ class Stopped(BaseException):
 
 
 class Scope:
-    """One run of one stage: its lane, the inputs that it has open, and what it has counted."""
+    """One run of one stage: its lane, its inputs, and what it has counted."""
 
-    def __init__(self, lane: Lane, counts: Counts) -> None:
+    def __init__(self, lane: Lane, saved: Saved) -> None:
         self.lane = lane
-        self.counts = dict(counts)
-        self._inputs: list[Cursor] = []
+        self.counts = dict(saved.counts)
+        self.unopened = dict(saved.inputs)
+        self._open: dict[str, Cursor[Any]] = {}
 
     @contextmanager
-    def open(self, stage: Stage, state: State, **lane_changes: Any) -> Iterator["Cursor"]:
-        cursor = Cursor(stage, replace(self.lane, **lane_changes), state)
-        self._inputs.append(cursor)
+    def open(self, name: str, stage: Stage[C, Any], lane: Lane | None = None) -> Iterator["Cursor[C]"]:
+        """The first time, an input goes on from what was saved under its name. After that it starts anew."""
+        self._open[name] = cursor = Cursor(stage, lane or self.lane, self.unopened.pop(name, START))
         try:
             yield cursor
         finally:
             cursor.close()
-            self._inputs.remove(cursor)
-            add_counts(self.counts, cursor.totals())
+            del self._open[name]
+            self.counts = summed(self.counts.items(), cursor.totals().items())
 
-    def count(self, source: int, what: str, amount: float = 1) -> None:
+    def saved(self, own: State | None) -> Saved:
+        inputs = self.unopened | {name: cursor.saved() for name, cursor in self._open.items()}
+        return Saved(own, inputs, 0, tuple(self.counts.items()))
+
+    def totals(self) -> Counts:
+        inputs: list[Saved | Cursor[Any]] = [*self.unopened.values(), *self._open.values()]
+        return summed(self.counts.items(), *(one.totals().items() for one in inputs))
+
+    def count(self, source: int, what: What, amount: float = 1, reason: str = "") -> None:
         if self.lane.counted and amount:
-            add_counts(self.counts, {f"{source}:{what}": amount})
+            key = Count(source, what, reason)
+            self.counts[key] = self.counts.get(key, 0) + amount
 
-    def count_each(self, tags: Tags, what: str) -> None:
+    def count_each(self, tags: Tags, what: What, reason: str = "") -> None:
         for source, amount in Counter(tags["source"].tolist()).items():
-            self.count(source, what, amount)
+            self.count(source, what, amount, reason)
 
     def drop(self, tags: Tags, reason: str) -> None:
-        self.count_each(tags, f"drop:{reason}")
+        self.count_each(tags, "drop", reason)
+
+    def repair(self, tags: Tags, reason: str) -> None:
+        self.count_each(tags, "repair", reason)
 
     def locate(self, tag: np.void) -> str:
         return self.lane.origins[int(tag["source"])].locate(tag)
@@ -71,46 +103,45 @@ class Scope:
             offer = " To count and pass over bad records, set on_error: skip." if self.lane.may_skip else ""
             raise DataError(f"{self.locate(tag)}: {message}{offer}")
         skipped = self.lane.skipped.setdefault(int(tag["source"]), set())
-        skipped.add((int(tag["group"]), int(tag["index"])))  # met again on the next pass, it is no new fault
+        skipped.add((int(tag["group"]) + int(tag["index"])) % (1 << 40))  # met again, it is no new fault
         if len(skipped) > limit:
             raise DataError(
                 f"{self.locate(tag)}: {message} That is more than {limit} bad records: "
                 "mend the data, or raise the source's max_errors."
             )
-        self.count(int(tag["source"]), f"drop:{reason}")
-
-    def totals(self) -> Counts:
-        totals = dict(self.counts)
-        for cursor in self._inputs:
-            add_counts(totals, cursor.totals())
-        return totals
+        self.count(int(tag["source"]), "drop", 1, reason)
 
 
-class Cursor:
-    """A position in a stage's output: look ahead with `peek`, move with `advance`, save with `state`."""
+class Cursor(Generic[C]):
+    """A place in a stage's output: look ahead with `peek`, move with `advance`, and keep it with `saved`."""
 
-    def __init__(self, stage: Stage, lane: Lane, state: State = None) -> None:
-        state = state or {}
-        self.scope = Scope(lane, state.get("counts", {}))
-        self._output = stage.run(self.scope, state.get("anchor"))
-        self._ended: bool = state.get("ended", False)
+    def __init__(self, stage: Stage[C, Any], lane: Lane, saved: Saved = START) -> None:
+        self.scope = Scope(lane, saved)
+        self._output = stage.run(self.scope, saved.own_of(stage))
+        self._ended = saved.ended
         self._failure: Exception | None = None
-        self._buffer: Any = None
-        self._position: int = state.get("skip", 0)  # items handed on, counted from the first anchor
+        self._buffer: C | None = None
+        self._position = saved.skip  # items handed on, counted from the first anchor
         self._produced = 0
-        self._anchors: deque[tuple[int, State, Counts]] = deque()
+        self._anchors: deque[tuple[int, Saved]] = deque()
         while not self._ended and not self._anchors:
             self._pull()
 
-    def peek(self) -> Any:
+    def peek(self) -> C | None:
         """What lies ahead: at least one item, or None at the end."""
         return self._buffer if self._buffer is not None else self._extend()
 
-    def look_ahead(self, nbytes: int) -> Any:
+    @property
+    def ahead(self) -> C:
+        """What `peek` found."""
+        assert self._buffer is not None
+        return self._buffer
+
+    def look_ahead(self, nbytes: int) -> C | None:
         """`peek`, but with about `nbytes` in hand if a few more chunks bring that many."""
         self.peek()
         for _ in range(_MOST_CHUNKS_AHEAD):
-            if self._ended or self._failure or len(self._buffer) >= CHUNK_ITEMS or self._buffer.nbytes >= nbytes:
+            if self._ended or self._failure or len(self.ahead) >= CHUNK_ITEMS or self.ahead.nbytes >= nbytes:
                 break
             try:
                 self._extend()
@@ -119,37 +150,30 @@ class Cursor:
                 self._failure = error
         return self._buffer
 
-    def advance(self, count: int) -> Any:
-        """Take the first `count` items of what `peek` gave."""
-        buffer, self._position = self._buffer, self._position + count
+    def advance(self, count: int) -> C:
+        """Take the first `count` items of what lies ahead."""
+        buffer, self._position = self.ahead, self._position + count
         if count == len(buffer):
             self._buffer = None
             return buffer
         self._buffer = buffer.slice(count, len(buffer))
         return buffer.slice(0, count)
 
-    def next(self, limit: int | None = None, nbytes: int | None = None) -> Any:
-        """The next chunk, of at most `limit` items and about `nbytes`; None at the end."""
-        if (ahead := self.peek()) is None:
-            return None
-        fitting = max(1, len(ahead) * (nbytes or 2 * CHUNK_BYTES) // max(1, ahead.nbytes))
-        return self.advance(min(limit or CHUNK_ITEMS, fitting, len(ahead)))
+    def portion(self, nbytes: int | None = None) -> int:
+        """How many of the items ahead make a chunk."""
+        fitting = max(1, len(self.ahead) * (nbytes or 2 * CHUNK_BYTES) // max(1, self.ahead.nbytes))
+        return min(CHUNK_ITEMS, fitting, len(self.ahead))
 
-    def read(self, count: int) -> Any:
-        """Exactly `count` items, or all that are left; None at the end."""
-        parts = []
-        while count and (ahead := self.peek()) is not None:
-            parts.append(self.advance(min(count, len(ahead))))
-            count -= len(parts[-1])
-        return join(parts) if parts else None
+    def next(self, limit: int | None = None) -> C | None:
+        """The next chunk, of at most `limit` items; None at the end."""
+        return None if self.peek() is None else self.advance(min(self.portion(), limit or len(self.ahead)))
 
-    def state(self) -> State:
+    def saved(self) -> Saved:
         if self._ended and self._buffer is None:
-            return {**ENDED, "counts": self.totals()}
+            return Saved(counts=tuple(self.totals().items()), ended=True)
         self._forget_passed_anchors()
-        position, anchor, counts = self._anchors[0]
-        state = {"anchor": anchor, "skip": self._position - position, "counts": counts}
-        return {key: value for key, value in state.items() if value}
+        position, saved = self._anchors[0]
+        return saved.later(self._position - position)
 
     def totals(self) -> Counts:
         """The counts of this stage and all that feed it, as far as they have read."""
@@ -158,7 +182,7 @@ class Cursor:
     def close(self) -> None:
         self._output.close()
 
-    def _extend(self) -> Any:
+    def _extend(self) -> C | None:
         """What lies ahead, with at least one item more than before; None if there is no more."""
         if self._failure is not None:
             raise self._failure
@@ -168,7 +192,7 @@ class Cursor:
                 return self._buffer
         return None
 
-    def _pull(self) -> Any:
+    def _pull(self) -> C | None:
         if self.scope.lane.stopped.is_set():
             raise Stopped
         found = next(self._output, None)
@@ -180,7 +204,7 @@ class Cursor:
                 )
             self._ended = True
         elif isinstance(found, Anchor):
-            self._anchors.append((self._produced, found.state, dict(self.scope.counts)))
+            self._anchors.append((self._produced, self.scope.saved(found.own)))
             self._forget_passed_anchors()
         else:
             passed = max(0, self._position - self._produced)
@@ -192,8 +216,3 @@ class Cursor:
     def _forget_passed_anchors(self) -> None:
         while len(self._anchors) > 1 and self._anchors[1][0] <= self._position:
             self._anchors.popleft()
-
-
-def add_counts(totals: Counts, more: Counts) -> None:
-    for key, amount in more.items():
-        totals[key] = totals.get(key, 0) + amount

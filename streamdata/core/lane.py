@@ -36,26 +36,26 @@ class Origin(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Lane:
-    """One of `count` independent copies of a pipeline, on its `lap`-th pass. A stage may vary it for its input."""
+    """One of `count` independent copies of a pipeline, on one pass. A stage may vary it for its input."""
 
     seed: int
     origins: Sequence[Origin]
     index: int = 0
     count: int = 1
-    lap: int = 0
+    pass_number: int = 0
     names: tuple[str, ...] = ()  # of the interleave inputs that lead here
     open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
     columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
     counted: bool = True  # False where another lane reads, and counts, the very same records
     may_skip: bool = True  # False for files that are read without an `on_error` to set
     notices: Notices = field(default_factory=Notices)
-    skipped: dict[int, set[tuple[int, int]]] = field(default_factory=dict)  # bad records, by source
+    skipped: dict[int, set[int]] = field(default_factory=dict)  # bad records, by source
     stopped: threading.Event = field(default_factory=threading.Event)
 
     @property
     def share(self) -> int:
         """Which part of each source this pass reads. It rotates, so that no filter can starve a lane for good."""
-        return (self.index + self.lap) % self.count
+        return (self.index + self.pass_number) % self.count
 
     @property
     def phase(self) -> float:
@@ -64,4 +64,4 @@ class Lane:
 
     def key(self, *purpose: object) -> int:
         """A random key for this lane and pass."""
-        return make_key(self.seed, self.names, *purpose, self.index, self.lap)
+        return make_key(self.seed, self.names, *purpose, self.index, self.pass_number)

@@ -1,9 +1,13 @@
-"""The package's logger, and warnings that a job prints once instead of once per rank."""
+"""Warnings and progress bars, which a job prints once instead of once per rank."""
 
 import logging
 import os
 import sys
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Progress = Callable[[float, float | None], None]  # how much is done, and out of how much if that is known
 
 logger = logging.getLogger("streamdata")
 _held: deque[str] | None = None
@@ -41,3 +45,17 @@ class Notices:
         if message not in self._given:
             self._given.add(message)
             warn(message)
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Progress]:
+    """On stderr, and only if that is a terminal."""
+    from tqdm import tqdm
+
+    with tqdm(desc=description, disable=launched_as()[0] > 0 or None, leave=False, unit="", unit_scale=True) as bar:
+
+        def update(done: float, total: float | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield update

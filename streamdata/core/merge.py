@@ -1,16 +1,16 @@
 """Merging by due time, for the open units of a source and the inputs of an interleave alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamdata.core.chunks import Items, pool
 from streamdata.core.cursor import CHUNK_BYTES, Cursor, Scope
+from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
-from streamdata.core.stage import Anchor, Output, Stage, State
+from streamdata.core.stage import Anchor, Output, Stage
 
 LAST_DUE = 1 - 2.0**-20  # a pass ends before 1, where the next one begins
 
@@ -29,7 +29,7 @@ def merge_order(dues: Sequence[NDArray[np.float64]]) -> tuple[Indices, Indices]:
     return inputs[:known], (order - (ends - lengths)[inputs])[:known]
 
 
-def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
+def take_in_order(cursors: Sequence[Cursor[Items]], inputs: Indices) -> Items:
     """Advance the cursors, one item for each entry of `inputs`."""
     counts = np.bincount(inputs, minlength=len(cursors)).tolist()
     parts = [cursor.advance(count) for cursor, count in zip(cursors, counts, strict=True) if count]
@@ -37,23 +37,20 @@ def take_in_order(cursors: Sequence[Cursor], inputs: Indices) -> Items:
     return taken
 
 
-def look_ahead(cursor: Cursor, among: int) -> Any:
+def look_ahead(cursor: Cursor[Items], among: int) -> Items | None:
     return cursor.look_ahead(max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
 
 
-def merge(scope: Scope, stages: Sequence[Stage], names: Sequence[tuple[str, ...]], state: State) -> Output:
-    """Every item of every stage once, in the order of their `due`."""
+def merge(scope: Scope, inputs: Mapping[str, tuple[Stage[Items], Lane]]) -> Output[None, Items]:
+    """Every item of every input once, in the order of their `due`."""
     with ExitStack() as stack:
-        cursors = [
-            stack.enter_context(scope.open(stage, saved, names=path))
-            for stage, path, saved in zip(stages, names, state or [None] * len(stages), strict=True)
-        ]
-        live = cursors
-        yield Anchor([cursor.state() for cursor in cursors])
+        live = [stack.enter_context(scope.open(name, *one)) for name, one in inputs.items()]
+        yield Anchor(None)
         while live := [cursor for cursor in live if cursor.peek() is not None]:
-            yield Anchor([cursor.state() for cursor in cursors])
+            yield Anchor(None)
             if len(live) == 1:
-                yield live[0].advance(len(live[0].peek()))
-            else:
-                dues = [look_ahead(cursor, len(live)).tags["due"] for cursor in live]
-                yield take_in_order(live, merge_order(dues)[0])
+                yield live[0].advance(len(live[0].ahead))
+                continue
+            for cursor in live:
+                look_ahead(cursor, len(live))
+            yield take_in_order(live, merge_order([cursor.ahead.tags["due"] for cursor in live])[0])

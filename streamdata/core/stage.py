@@ -3,35 +3,48 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeAlias
+
+from msgspec import Struct
+from typing_extensions import TypeVar
 
 from streamdata.core.chunks import Chunk
+from streamdata.core.collator import Collator
 from streamdata.core.errors import DataError
 
 if TYPE_CHECKING:
     from streamdata.core.cursor import Scope
 
 Kind = Literal["records", "documents", "rows"]
-State = Any  # JSON values that are never changed once made
+
+
+class State(Struct, frozen=True, omit_defaults=True):
+    """The base of each stage's own state. Its inputs' states are no part of it: the cursor saves those."""
+
+
+In = TypeVar("In", bound=Chunk, default=Any)
+Out = TypeVar("Out", bound=Chunk, default=Any)
+S = TypeVar("S", bound=State | None, default=Any)
 
 
 @dataclass(frozen=True, slots=True)
-class Anchor:
-    """A stage's word that `run(scope, state)` would yield exactly what it yields from here on."""
+class Anchor(Generic[S]):
+    """A stage's word that `run(scope, own)`, with its inputs where they are now, would yield exactly what follows."""
 
-    state: State
+    own: S
 
 
-Output = Generator[Anchor | Chunk, None, None]
+Output: TypeAlias = Generator[Anchor[S] | Out, None, None]
 
 
 @dataclass(frozen=True, eq=False)
-class Stage(ABC):
+class Stage(ABC, Generic[Out, S]):
     name: ClassVar[str]
+    state_type: ClassVar[type[State] | None] = None
 
     @abstractmethod
-    def run(self, scope: "Scope", state: State) -> Output:
-        """Yield anchors and chunks, from the start if `state` is None.
+    def run(self, scope: "Scope", own: S | None) -> Output[S, Out]:
+        """Yield anchors and chunks, from the start if `own` is None.
 
         Open the inputs and yield a first anchor before waiting for any data, so that all files load side by side.
         The items must not depend on how the input happens to be cut into chunks.
@@ -42,51 +55,64 @@ class Stage(ABC):
     def kind(self) -> Kind: ...
 
     @property
-    def inputs(self) -> tuple["Stage", ...]:
-        return ()
+    def inputs(self) -> dict[str, "Stage"]:
+        return {}
 
-    def with_inputs(self, inputs: tuple["Stage", ...]) -> Self:
+    def with_inputs(self, *inputs: "Stage") -> Self:
         return self
 
     @property
     def paced(self) -> bool:
         """Whether the `due` of its items says how far a pass has come, as an unweighted interleave needs."""
-        return all(stage.paced for stage in self.inputs)
+        return all(stage.paced for stage in self.inputs.values())
+
+    @property
+    def redrawn(self) -> bool:
+        """Whether the content of its items may differ from pass to pass."""
+        return any(stage.redrawn for stage in self.inputs.values())
+
+    @property
+    def collator(self) -> Collator:
+        return next((stage.collator for stage in self.inputs.values()), Collator())
 
     def settings(self) -> dict[str, Any]:
         """The JSON values that decide this stage's output. They go into the fingerprint of a saved state."""
         return {}
 
     def summary(self) -> str:
+        """The call that made it; nothing for a stage that is part of the next one's call."""
         settings = ", ".join(f"{key}={value!r:.60}" for key, value in self.settings().items() if "@" not in key)
         return f"{self.name}({settings})"
 
     def walk(self) -> Iterator["Stage"]:
         """This stage and all that feed it, inputs first."""
-        for stage in self.inputs:
+        for stage in self.inputs.values():
             yield from stage.walk()
         yield self
 
+    def has(self, name: str) -> bool:
+        return any(stage.name == name for stage in self.walk())
+
     def rewrite(self, change: Callable[["Stage"], "Stage"]) -> "Stage":
         """A copy of the tree in which `change` has been applied to every stage, inputs first."""
-        return change(self.with_inputs(tuple(stage.rewrite(change) for stage in self.inputs)))
+        return change(self.with_inputs(*(stage.rewrite(change) for stage in self.inputs.values())))
 
 
 @dataclass(frozen=True, eq=False)
-class Transform(Stage):
+class Transform(Stage[Out, S], Generic[In, Out, S]):
     """A stage with one input."""
 
-    input: Stage
+    input: Stage[In, Any]
 
     @property
     def kind(self) -> Kind:
         return self.input.kind
 
     @property
-    def inputs(self) -> tuple[Stage, ...]:
-        return (self.input,)
+    def inputs(self) -> dict[str, Stage]:
+        return {"input": self.input}
 
-    def with_inputs(self, inputs: tuple[Stage, ...]) -> Self:
+    def with_inputs(self, *inputs: Stage) -> Self:
         return replace(self, input=inputs[0])
 
     @property
@@ -96,11 +122,11 @@ class Transform(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class PerItem(Transform):
-    """A transform that treats each item on its own, and so has no state but its input's."""
+class PerItem(Transform[In, Out, None]):
+    """A transform that treats each item on its own, and so has no state."""
 
     @abstractmethod
-    def apply(self, chunk: Any, scope: "Scope") -> Chunk: ...
+    def apply(self, chunk: In, scope: "Scope") -> Out: ...
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         """The columns that the input must supply, given those that later stages read. None stands for all."""
@@ -111,12 +137,13 @@ class PerItem(Transform):
         """How much to take at a time, if less than usual: a slow stage should not work far beyond what is asked."""
         return None
 
-    def run(self, scope: "Scope", state: State) -> Output:
-        with scope.open(self.input, state, columns=self.columns_needed(scope.lane.columns)) as source:
-            yield Anchor(source.state())
+    def run(self, scope: "Scope", own: None) -> Output[None, Out]:
+        lane = replace(scope.lane, columns=self.columns_needed(scope.lane.columns))
+        with scope.open("input", self.input, lane) as source:
+            yield Anchor(None)
             while source.peek() is not None:
-                yield Anchor(source.state())  # after the peek, so that it lies in the file that comes next
-                chunk, counts = source.next(nbytes=self.chunk_bytes), dict(scope.counts)
+                yield Anchor(None)  # after the peek, so that it lies in the file that comes next
+                chunk, counts = source.advance(source.portion(self.chunk_bytes)), dict(scope.counts)
                 try:
                     result = self.apply(chunk, scope)
                 except DataError:

@@ -72,7 +72,7 @@ class Ledger:
     def _parts(self, *, for_spreadsheets: bool = False) -> Iterator["pa.RecordBatch"]:
         import pyarrow as pa
 
-        plan, step_tokens = self._plan, self._plan.geometry.step_tokens
+        plan, timeline = self._plan, self._plan.timeline
         names = [_LIKE_A_FORMULA.sub("'", e.name) if for_spreadsheets else e.name for e in plan.experiments]
         # The prefix keeps a spreadsheet from taking a hash for a number.
         hashes = pa.array([f"x{digest:016x}" for digest in plan.hashes.tolist()], pa.string())
@@ -87,7 +87,7 @@ class Ledger:
                 plan.repetitions[part].astype(np.int64),
                 positions,
                 plan.lengths[items],
-                positions // step_tokens if step_tokens else pa.nulls(len(items), pa.int64()),
+                timeline.steps_at(positions) if timeline.end_step is not None else pa.nulls(len(items), pa.int64()),
                 hashes.take(items),
                 pa.array(["overwrite", "boundary"]).take(plan.at_boundary[items].astype(np.int8)),
                 plan.overlapping[part],

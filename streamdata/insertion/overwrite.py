@@ -80,7 +80,7 @@ class _Row:
 
 def _document_starts(rows: Rows, number: int) -> list[int]:
     pieces = rows.slice(number, number + 1).pieces
-    return [*pieces.offsets[:-1][~pieces.continues].tolist(), int(pieces.offsets[-1])]
+    return [*pieces.offsets[:-1][pieces.tags["part"] == 0].tolist(), int(pieces.offsets[-1])]
 
 
 def _make_room(row: _Row, due: list[_Due], boundaries: list[int]) -> Iterator[_Due]:

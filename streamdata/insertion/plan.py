@@ -3,25 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamdata.core.keyed import draw
 from streamdata.core.ragged import Ids, Indices, offsets_of
+from streamdata.core.timeline import Timeline
 from streamdata.insertion.contents import Declared, content_hash
 from streamdata.insertion.experiments import Explicit
 from streamdata.tokenization.base import Encoded
-
-
-class Geometry(NamedTuple):
-    """A run in tokens. Without `steps` it has no step and no end."""
-
-    row_length: int
-    step_tokens: int | None = None
-    start: int = 0
-    stop: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +22,7 @@ class Plan:
     Items are numbered through all experiments in list order, which is also who wins where explicit ones overlap.
     """
 
-    geometry: Geometry
+    timeline: Timeline
     experiments: Sequence[Declared]
     truncated: list[int]  # items, by experiment
     first_items: Indices  # of each experiment
@@ -89,7 +80,7 @@ class Plan:
     def touching(self, row_starts: Indices) -> tuple[Indices, Indices]:
         """Pairs of a row, as an index into `row_starts`, and an insertion that has tokens in it."""
         first = np.searchsorted(self.positions, row_starts - self._longest_crossing)
-        last = np.searchsorted(self.positions, row_starts + self.geometry.row_length)
+        last = np.searchsorted(self.positions, row_starts + self.timeline.row_length)
         rows = np.repeat(np.arange(len(row_starts)), last - first)
         insertions = np.arange(len(rows)) + (first - offsets_of(last - first)[:-1])[rows]
         reaches = self.positions[insertions] + self.lengths[self.items[insertions]] > row_starts[rows]
@@ -105,7 +96,7 @@ class Plan:
 
     def digest_before(self, position: int) -> str:
         """Of the insertions that have shaped the run up to this position."""
-        start = self.geometry.start
+        start = self.timeline.token_of(0)
         first, last = np.searchsorted(self.positions, [start, position]).tolist()
         crossing = [i for i in self.touching(np.array([start]))[1].tolist() if i < first] if position > start else []
         spans = [(first, last), *((i, i + 1) for i in crossing)]

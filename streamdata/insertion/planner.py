@@ -10,10 +10,11 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import draw, make_key, permutation
 from streamdata.core.log import warn
 from streamdata.core.ragged import Indices, offsets_of
+from streamdata.core.timeline import Timeline
 from streamdata.insertion.contents import Contents, Declared, read_contents
 from streamdata.insertion.experiments import Random, RandomRange
 from streamdata.insertion.placement import Area, Occupied, RangeFullError, in_order, place
-from streamdata.insertion.plan import Geometry, Plan
+from streamdata.insertion.plan import Plan
 from streamdata.tokenization.base import Encoded, Tokenizer
 
 _MOST_INSERTIONS = 1 << 31
@@ -25,8 +26,8 @@ class Placed(NamedTuple):
     repetitions: NDArray[np.int32]
 
 
-def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geometry: Geometry, seed: int) -> Plan:
-    contents = [read_contents(declared, tokenizer, geometry.row_length) for declared in experiments]
+def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, timeline: Timeline, seed: int) -> Plan:
+    contents = [read_contents(declared, tokenizer, timeline.row_length) for declared in experiments]
     first_items = offsets_of([len(content.lines) for content in contents])
     nothing = np.zeros(0, dtype=np.int64)
     # Explicit insertions go first, then the others in list order, so that appending an experiment moves nothing.
@@ -37,11 +38,11 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geom
     parts = [Placed(nothing, nothing.astype(np.int32), nothing.astype(np.int32))]
     for declared, content, first in zip(experiments, contents, first_items.tolist(), strict=False):
         if isinstance(declared.options, Random):
-            placed = _place_randomly(declared.name, declared.options, content, geometry, seed, occupied)
+            placed = _place_randomly(declared.name, declared.options, content, timeline, seed, occupied)
         else:
             items = np.arange(len(content.lines), dtype=np.int32)
             placed = Placed(content.positions, items, np.zeros_like(items))
-        _warn_if_outside(declared, placed, content, geometry)
+        _warn_if_outside(declared, placed, content, timeline)
         parts.append(placed._replace(items=placed.items + np.int32(first)))
     del occupied
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
@@ -49,7 +50,7 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geom
     positions, order = in_order(columns.pop(0))
     ids = np.concatenate([nothing.astype(np.int32), *(content.tokens.ids for content in contents)])
     plan = Plan(
-        geometry,
+        timeline,
         experiments,
         [content.truncated for content in contents],
         first_items,
@@ -68,10 +69,10 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, geom
 
 
 def _place_randomly(
-    name: str, options: Random, content: Contents, geometry: Geometry, seed: int, occupied: Occupied
+    name: str, options: Random, content: Contents, timeline: Timeline, seed: int, occupied: Occupied
 ) -> Placed:
     key = make_key(seed if options.seed is None else options.seed, "insertion", name)
-    area = Area(*bounds_of(name, options, geometry), geometry.row_length)
+    area = Area(*bounds_of(name, options, timeline), timeline.row_length)
     usable = np.flatnonzero(content.lengths).astype(np.int32)
     if options.repetitions * len(usable) >= _MOST_INSERTIONS:
         raise ConfigError(f"Experiment '{name}' asks for more than {_MOST_INSERTIONS:,} insertions. Lower repetitions.")
@@ -96,20 +97,21 @@ def _place_randomly(
         ) from None
 
 
-def bounds_of(name: str, options: Random, geometry: Geometry) -> tuple[int, int]:
+def bounds_of(name: str, options: Random, timeline: Timeline) -> tuple[int, int]:
     needs_steps = ConfigError(
         f"Experiment '{name}' needs the length of the run. Add steps (in YAML, training), "
         "or use mode random-range with start_token and end_token."
     )
     if not isinstance(options, RandomRange):
-        if geometry.stop is None:
+        start, stop = timeline.tokens
+        if stop is None:
             raise needs_steps
-        return geometry.start, geometry.stop
+        return start, stop
     bounds = []
     for token, step in ((options.start_token, options.start_step), (options.end_token, options.end_step)):
-        if token is None and geometry.step_tokens is None:
+        if token is None and timeline.end_step is None:
             raise needs_steps
-        bounds.append((step or 0) * (geometry.step_tokens or 0) if token is None else token)
+        bounds.append(timeline.token_of(timeline.row_of(step or 0)) if token is None else token)
     if bounds[0] >= bounds[1]:
         raise ConfigError(
             f"Experiment '{name}': tokens {bounds[0]} to {bounds[1]} are an empty range. Mend its bounds."
@@ -117,15 +119,16 @@ def bounds_of(name: str, options: Random, geometry: Geometry) -> tuple[int, int]
     return bounds[0], bounds[1]
 
 
-def _warn_if_outside(declared: Declared, placed: Placed, content: Contents, geometry: Geometry) -> None:
-    if geometry.stop is None:
+def _warn_if_outside(declared: Declared, placed: Placed, content: Contents, timeline: Timeline) -> None:
+    start, stop = timeline.tokens
+    if stop is None:
         return
-    outside = (placed.positions < geometry.start) | (placed.positions + content.lengths[placed.items] > geometry.stop)
-    run = f"outside the run (tokens {geometry.start} to {geometry.stop})"
+    outside = (placed.positions < start) | (placed.positions + content.lengths[placed.items] > stop)
+    run = f"outside the run (tokens {start} to {stop})"
     lost = f"{int(outside.sum())} of {len(outside)} insertions will never be trained on"
     if isinstance(declared.options, RandomRange):
-        low, high = bounds_of(declared.name, declared.options, geometry)
-        if low < geometry.start or high > geometry.stop:
+        low, high = bounds_of(declared.name, declared.options, timeline)
+        if low < start or high > stop:
             warn(f"Experiment '{declared.name}': its range {low} to {high} extends {run}, so {lost}.")
     elif outside.any():
         warn(

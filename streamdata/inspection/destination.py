@@ -61,7 +61,7 @@ class Destination:
             existing = self._fs.ls(self._path, detail=False) if self._fs.exists(self._path) else []
         names = [posixpath.basename(path.rstrip("/")) for path in existing]
         ours = [path for path, name in zip(existing, names, strict=True) if self.single_file or _OURS.fullmatch(name)]
-        catalogs = [source.location.catalog for source in run.sources] if ours else []
+        catalogs = [source.location.catalog for source in run.program.sources] if ours else []
         inputs = {self._fs._strip_protocol(c.show(part)) for c in catalogs for part in range(len(c.sizes))}
         if inputs & set(ours):
             raise ConfigError(f"{redact(self._url)} holds files that this stream reads. Export to another place.")

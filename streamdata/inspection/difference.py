@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.errors import ConfigError
-from streamdata.inspection.replaying import Progress, Stretch, replay_all, require_rows, rows_until
+from streamdata.core.log import Progress
+from streamdata.inspection.replaying import Stretch, replay_all, rows_until
 from streamdata.runtime.run import Run
 
 _MOST_LISTED = 20
 
 
 def difference(control: Run, treatment: Run, until: int | None, progress: Progress) -> dict[str, Any]:
-    require_rows(control, "diff")
-    require_rows(treatment, "diff")
-    if (
-        len({(run.packing.length, run.packing.isolate, run.first_row) for run in (control, treatment) if run.packing})
-        > 1
-    ):
+    shapes = [(run.require_rows("diff"), run.timeline.first_row) for run in (control, treatment)]
+    if len({(shape.length, shape.isolate, first_row) for shape, first_row in shapes}) > 1:
         raise ConfigError(
             "diff: the runs differ in row length, isolate or first position, so in every row. Match them."
         )
@@ -61,7 +58,7 @@ def difference(control: Run, treatment: Run, until: int | None, progress: Progre
 
 def _spans(run: Run, stretch: Stretch) -> np.ndarray:
     """The tokens that the ledger accounts for. An insertion at a boundary also moves what follows it in its row."""
-    length = run.geometry.row_length
+    length = run.timeline.row_length
     marked = np.zeros((len(stretch.content), length), dtype=bool)
     for one in stretch.written:
         item = run.plan.items[one.insertion]
@@ -72,7 +69,7 @@ def _spans(run: Run, stretch: Stretch) -> np.ndarray:
 
 
 def _place(run: Run, row: int, offsets: np.ndarray) -> dict[str, Any]:
-    start = row * run.geometry.row_length
-    step = row // run.steps.global_batch_size if run.steps else None
+    start = run.timeline.token_of(own := row - run.timeline.first_row)
+    step = run.timeline.step_of(own) if run.length else None
     first, last = start + int(offsets[0]), start + int(offsets[-1])
     return {"row": row, "step": step, "first_position": first, "last_position": last, "tokens": len(offsets)}

@@ -13,19 +13,18 @@ _BINS = 20
 
 
 def summarize(plan: Plan) -> dict[str, Any]:
-    length, step_tokens, start, stop = plan.geometry
+    timeline, (start, stop) = plan.timeline, plan.timeline.tokens
     lengths, owners = plan.lengths[plan.items], plan.experiment_of[plan.items]
     inside = (plan.positions >= start) & (plan.positions + lengths <= (stop or np.inf))
-    # Without steps, the run is told in rows.
-    unit = step_tokens or length
-    first, last = start // unit, (stop or int(plan.positions.max(initial=0)) + unit) // unit
+    steps = timeline.steps_at(plan.positions)
+    first, last = timeline.first_step, timeline.end_step or int(steps.max(initial=0)) + 1
     width = -(-(last - first) // _BINS)
     edges = [*range(first, last, width), last]
     experiments = []
     for index, declared in enumerate(plan.experiments):
         own = owners == index
         item_lengths = plan.lengths[plan.first_items[index] : plan.first_items[index + 1]]
-        times = plan.positions[own] // unit
+        times = steps[own]
         experiments.append(
             {
                 "name": declared.name,
@@ -46,7 +45,7 @@ def summarize(plan: Plan) -> dict[str, Any]:
     return {
         "insertions": len(plan),
         "share_of_tokens": int(lengths[inside].sum()) / (stop - start) if stop else None,
-        "unit": "step" if step_tokens else "row",
+        "unit": "step" if stop else "row",
         "bin_edges": edges,
         "experiments": experiments,
     }

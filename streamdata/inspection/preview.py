@@ -1,9 +1,9 @@
 """`preview`: a few records or rows, with where each part came from. Only the lanes that hold them are run."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -11,28 +11,28 @@ import numpy as np
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records, Rows
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.insertion.overwrite import Written
-from streamdata.inspection.replaying import Progress, require_rows, rows_until
-from streamdata.runtime.audit import describe_insertions
-from streamdata.runtime.lanes import LaneRunner, Position, rows_before
+from streamdata.inspection.replaying import rows_until
+from streamdata.runtime.lanes.blocks import BlockMaker, Position
+from streamdata.runtime.lanes.replay import replay
+from streamdata.runtime.loading.audit import describe_insertions
 from streamdata.runtime.run import Run
-from streamdata.runtime.state import step_of
 
 _PADDING = 0  # as an owner; documents count from 1, and insertions from -1 down
 
 
 def rows_at_step(run: Run, step: int, count: int) -> list[int]:
     first = rows_until(run, step) or 0
-    assert run.steps is not None
-    if first == run.steps.rows:
+    if first == run.timeline.rows:
         raise ConfigError(f"Step {step} is outside the run, whose last step is {step - 1}. Choose an earlier one.")
-    return list(range(first, first + min(count, run.steps.global_batch_size)))
+    return list(range(first, first + min(count, run.timeline.batch_size(step))))
 
 
 def row_at_position(run: Run, position: int) -> list[int]:
-    length, (_, _, start, stop) = require_rows(run, "--position"), run.geometry
+    run.require_rows("--position")
+    start, stop = run.timeline.tokens
     if position < start or (stop is not None and position >= stop):
         raise ConfigError(f"Position {position} is outside the run, which has tokens {start} to {stop}.")
-    return [(position - start) // length]
+    return [run.timeline.row_at(position)]
 
 
 def rows_with_insertions(run: Run, name: str, count: int) -> list[int]:
@@ -40,53 +40,52 @@ def rows_with_insertions(run: Run, name: str, count: int) -> list[int]:
     names = [experiment.name for experiment in run.experiments]
     if name not in names:
         raise ConfigError(f"There is no experiment '{name}'. {did_you_mean(name, names) if names else 'Add one.'}")
-    plan, (length, _, start, stop) = run.plan, run.geometry
+    plan, (start, stop) = run.plan, run.timeline.tokens
     own = (plan.experiment_of[plan.items] == names.index(name)) & (plan.positions >= start)
     chosen = np.flatnonzero(own & (plan.positions < (stop or np.inf)))[:count]
     if not len(chosen):
         raise ConfigError(f"Experiment '{name}' has no insertion within the run. See `streamdata plan`.")
-    firsts = plan.positions[chosen] - start
-    lasts = firsts + plan.lengths[plan.items[chosen]] - 1
-    return sorted({row for a, b in zip(firsts // length, lasts // length, strict=True) for row in range(a, b + 1)})
+    firsts = run.timeline.row_at(plan.positions[chosen])
+    lasts = run.timeline.row_at(plan.positions[chosen] + plan.lengths[plan.items[chosen]] - 1)
+    return sorted({row for a, b in zip(firsts, lasts, strict=True) for row in range(a, b + 1)})
 
 
-def preview(run: Run, rows: list[int], progress: Progress) -> list[dict[str, Any]]:
-    """The rows with these numbers, counted within the run."""
+def preview(run: Run, rows: list[int]) -> list[dict[str, Any]]:
+    """The rows with these numbers, in rising order and counted within the run."""
     run.prepare()
-    rows = [row for row in rows if run.steps is None or row < run.steps.rows]
-    lanes = {row % run.lanes: row for row in sorted(rows)}
-    total, done, found = sum(rows_before(row, lane, run.lanes) for lane, row in lanes.items()), 0, {}
-    for lane in lanes:
-        with closing(LaneRunner(run, lane, Position())) as runner:
-            for row in sorted(row for row in rows if row % run.lanes == lane):
-                for skipped in runner.skip_to(row):
-                    progress(done := done + skipped, total)
-                if (chunk := runner.read(1)) is None:
-                    break
-                runner.passed(chunk)
-                found[row] = {"row": run.first_row + row, "step": step_of(run, row), **_describe(run, chunk, row)}
-    return [found[row] for row in rows if row in found]
+    timeline, found = run.timeline, []
+    makers: dict[int, BlockMaker] = {}
+    with ExitStack() as stack:
+        for row in takewhile(lambda row: timeline.rows is None or row < timeline.rows, rows):
+            if (lane := row % run.lanes) not in makers:
+                makers[lane] = stack.enter_context(closing(BlockMaker(run, lane, replay(run, [lane], Position(), row))))
+            sum(makers[lane].skip_to(row))
+            if (chunk := makers[lane].runner.read(1)[0]) is None:
+                break
+            step = timeline.step_of(row) if run.length else None
+            found.append({"row": timeline.first_row + row, "step": step, **_describe(run, chunk, row)})
+    return found
 
 
 def _origin(run: Run, tag: np.void) -> dict[str, str]:
-    source = run.sources[int(tag["source"])]
+    source = run.program.sources[int(tag["source"])]
     return {"source": source.label, "origin": source.locate(tag)}
 
 
-def _describe(run: Run, chunk: Records | Documents | Rows, row: int) -> dict[str, Any]:
+def _describe(run: Run, chunk: Any, row: int) -> dict[str, Any]:
     if isinstance(chunk, Records):
         return {**_origin(run, chunk.tags[0]), "record": chunk.records[0]}
     documents = chunk.pieces if isinstance(chunk, Rows) else chunk
     owners = np.repeat(np.arange(1, len(documents) + 1, dtype=np.int32), documents.lengths)
     if isinstance(chunk, Documents):
-        labels = {name: array[0].item() for name, array in chunk.classes.items()}
+        labels = {name: array[0].item() for name, array in chunk.values.items()}
         segments = _segments(run, chunk.tokens | {"owners": owners}, documents, [])
         return {"input_ids": chunk.tokens["input_ids"].tolist(), **labels, "segments": list(segments)}
     # As a further field, the owners move along with their tokens when an insertion pushes those aside.
     with_owners = replace(chunk, pieces=replace(documents, tokens=documents.tokens | {"owners": owners}))
     dense, written = run.finish(with_owners, np.array([row]))
     fields = {name: array[0] for name, array in dense.fields.items()}
-    start = (run.first_row + row) * len(fields["owners"])
+    start = run.timeline.token_of(row)
     for index, one in enumerate(written):
         stop = one.position + len(run.plan.content(one.insertion))
         fields["owners"][max(0, one.position - start) : stop - start] = -1 - index
@@ -105,7 +104,7 @@ def _segments(
     insertions, seen = describe_insertions(run, written), set()
     for start, stop in pairwise(edges):
         owner, part = int(owners[start]), ids[start:stop].tolist()
-        text = run.tokenizer.decode(part) if run.tokenizer else " ".join(map(str, part))
+        text = run.program.tokenizer.decode(part) if run.program.tokenizer else " ".join(map(str, part))
         segment = {"offset": start, "tokens": stop - start, "text": text, "in_loss": bool(in_loss[start])}
         if owner < 0:
             yield {"kind": "insertion", **segment, **insertions[-1 - owner]}
@@ -113,7 +112,7 @@ def _segments(
             yield {"kind": "padding", **segment}
         else:
             role = {"role_id": int(fields["role_ids"][start])} if "role_ids" in fields else {}
-            continues = bool(documents.continues[owner - 1]) or owner in seen
+            continues = bool(documents.tags["part"][owner - 1]) or owner in seen
             origin = _origin(run, documents.tags[owner - 1])
             yield {"kind": "document", **segment, **role, "document": owner, "continues": continues, **origin}
             seen.add(owner)

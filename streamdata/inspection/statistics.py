@@ -2,26 +2,24 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from streamdata.core.chunks import Documents, Records, Rows
-from streamdata.core.cursor import Counts, Cursor, add_counts
-from streamdata.core.lane import Lane
+from streamdata.core.counts import Count, Counts, summed
+from streamdata.core.cursor import Cursor
+from streamdata.core.log import Progress
 from streamdata.core.stage import Stage
-from streamdata.inspection.replaying import Progress
-from streamdata.runtime import rewriting
-from streamdata.runtime.counts import by_source, kept
-from streamdata.runtime.lanes import Deliveries
-from streamdata.runtime.run import Run, Steps
-from streamdata.sources.source import Source
-from streamdata.transforms.interleave import Interleave
-from streamdata.transforms.pack import Pack
-from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
-from streamdata.transforms.weighted import Weighted
+from streamdata.core.timeline import Timeline
+from streamdata.runtime.lanes.runner import Deliveries
+from streamdata.runtime.loading.stats import by_source, kept
+from streamdata.runtime.program import variants
+from streamdata.runtime.run import Run
 
 
 @dataclass
@@ -38,21 +36,22 @@ class _Measure:
 def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any]:
     """`limit` is how many documents to look at before estimating the rest."""
     run.prepare()
-    measure, root = _Measure(), _one_pass(run)
+    measure, timeline = _Measure(), run.timeline
+    root = Run(variants.to_measure(run.root, without_weights=run.length is not None)).program.root
     for lane in range(run.lanes):
         _measure_lane(run, root, lane, limit and -(-limit // run.lanes), measure, progress)
     sources = by_source(run, _scaled_counts(run, measure), run.lanes)
     sizes = np.array([[one["delivered"], one["tokens"]] for one in sources.values()], dtype=float)
     rows = sum(measure.lane_rows)
-    length = run.packing.length if run.packing else None
+    length = run.program.rows.length if run.program.rows else None
     padding = 1 - sizes[:, 1].sum() / (math.ceil(rows) * length) if length and rows else None
 
     # How many passes over what each source delivers make up one epoch, and then the run.
-    repeats = _repeats(run.described, sizes, run.steps) if run.steps else np.ones(len(sizes))
+    repeats = _repeats(run.root, sizes, timeline, count()) if run.length else np.ones(len(sizes))
     unit = 1 if sizes[:, 1].any() else 0
-    amounts, row_unit = repeats * sizes[:, unit], 1 if isinstance(run.root, Pack) else 0
+    amounts, row_unit = repeats * sizes[:, unit], int(_concatenates(run))
     epoch_rows = rows * (repeats @ sizes[:, row_unit]) / (sizes[:, row_unit].sum() or 1)
-    epochs = run.steps.rows / epoch_rows if run.steps and epoch_rows else 1.0
+    epochs = timeline.rows / epoch_rows if timeline.rows and epoch_rows else 1.0
     for source, amount, times in zip(sources.values(), amounts, repeats, strict=True):
         source["share"] = round(amount / (amounts.sum() or 1), 6)
         source["passes"] = float(f"{source['passes'] * times * epochs:.4g}")
@@ -65,51 +64,43 @@ def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any
         "rows_per_epoch": math.ceil(epoch_rows),
         "padding": None if padding is None else round(padding, 6),
     }
-    if steps := run.steps:
-        report["steps_per_epoch"] = round(epoch_rows / steps.global_batch_size, 2)
-        if any(isinstance(stage, Weighted) for stage in run.root.walk()):
+    if run.length:
+        report["steps_per_epoch"] = round(epoch_rows / timeline.batch_size(timeline.first_step), 2)
+        if any(map(variants.weighted_mix, run.root.walk())):
             for source, times in zip(sources.values(), repeats.tolist(), strict=True):
                 source |= {"steps_per_epoch": round(report["steps_per_epoch"] / times, 1)} if times else {}
-        if rewriting.outermost_mix(run.root) is None:
-            ends = [steps.step_offset + int(n * run.lanes / steps.global_batch_size) for n in measure.lane_rows]
+        if run.program.mix is None:
+            ends = [timeline.step_of(int(n * run.lanes)) for n in measure.lane_rows]
             report["lanes"] = {"count": run.lanes, "first_repeat_step": min(ends), "all_seen_step": max(ends)}
     return report | ({"labels": _label_statistics(run, measure)} if measure.labels else {})
 
 
-def _one_pass(run: Run) -> Stage:
-    def plain(stage: Stage) -> Stage:
-        if isinstance(stage, Weighted) and run.steps:
-            return Interleave(stage.names, stage.inputs)
-        # Units in seeded order make a fair sample; a window would only read further ahead.
-        return replace(stage, options=ShuffleOptions(buffer=1 << 8)) if isinstance(stage, Shuffle) else stage
-
-    root = rewriting.finite(run.described.rewrite(plain))
-    return root.input if isinstance(root, Pack) else root
+def _concatenates(run: Run) -> bool:
+    return run.program.rows is not None and run.program.rows.strategy == "concat"
 
 
 def _measure_lane(run: Run, root: Stage, lane: int, limit: int | None, measure: _Measure, progress: Progress) -> None:
-    surroundings = Lane(seed=run.seed, origins=run.sources, index=lane, count=run.lanes, notices=run.notices)
-    scattered = not any(stage.name == "take" for stage in root.walk()) and limit is not None
+    scattered = not root.has("take") and limit is not None
     delivered: Counts = {}
     documents = rows = 0
     reached = 0.0
-    with closing(Cursor(root, replace(surroundings, open_units=4 * scattered))) as cursor:
+    with closing(Cursor(root, replace(run.lane(lane), open_units=4 * scattered))) as cursor:
         while (chunk := cursor.next()) is not None:
             if limit is not None and documents >= limit:
                 measure.estimated = True
                 break
             items = chunk.pieces if isinstance(chunk, Rows) else chunk
-            delivered = Deliveries.of(chunk, 0).added_to(delivered)
+            delivered = summed(delivered.items(), Deliveries.of(chunk).counts().items())
             documents, rows = documents + len(items), rows + len(chunk)
             reached = max(reached, float(items.tags["due"].max()))
             _tally(items, measure)
             progress(lane + max(reached, documents / limit if limit else 0), run.lanes)
-        add_counts(measure.read, cursor.totals())
+        measure.read = summed(measure.read.items(), cursor.totals().items())
     scale = 1 / reached if chunk is not None and root.paced and reached else 1
-    add_counts(measure.delivered, {key: amount * scale for key, amount in delivered.items()})
-    if isinstance(run.root, Pack):
-        tokens = sum(amount for key, amount in delivered.items() if key.endswith(":tokens"))
-        measure.lane_rows.append(tokens * scale / run.root.length)
+    measure.delivered = summed(measure.delivered.items(), ((key, n * scale) for key, n in delivered.items()))
+    if _concatenates(run):
+        tokens = sum(amount for key, amount in delivered.items() if key.what == "tokens")
+        measure.lane_rows.append(tokens * scale / run.timeline.row_length)
     else:
         measure.lane_rows.append(rows * scale)
     measure.sampled += documents
@@ -129,26 +120,26 @@ def _tally(items: Records | Documents, measure: _Measure) -> None:
 def _scaled_counts(run: Run, measure: _Measure) -> Counts:
     """What was read, scaled for each source as its deliveries were."""
     counts = {key: float(round(amount)) for key, amount in measure.delivered.items()}
-    for source in run.sources:
-        prefix, due = f"{source.number}:", kept(source.number, measure.read)
-        scale = max(1, counts.get(f"{prefix}delivered", 0) / due) if measure.estimated and due > 0 else 1
+    for source in run.program.sources:
+        due = kept(source.number, measure.read)
+        scale = max(1, counts.get(Count(source.number, "delivered"), 0) / due) if measure.estimated and due > 0 else 1
         for key, amount in measure.read.items():
-            if key.startswith(prefix):
-                counts[key] = amount * scale if key.endswith(":passes") else round(amount * scale)
+            if key.source == source.number:
+                counts[key] = amount * scale if key.what == "passes" else round(amount * scale)
     return counts
 
 
-def _repeats(stage: Stage, sizes: np.ndarray, steps: Steps) -> np.ndarray:
+def _repeats(stage: Stage, sizes: np.ndarray, timeline: Timeline, numbers: Iterator[int]) -> np.ndarray:
     """For each source, how often one epoch of `stage` goes through its documents."""
-    if isinstance(stage, Source):
-        return np.asarray(np.arange(len(sizes)) == stage.number, dtype=float)
-    inputs = np.array([_repeats(inner, sizes, steps) for inner in stage.inputs])
-    if not isinstance(stage, Weighted):
+    if not stage.inputs:
+        return np.asarray(np.arange(len(sizes)) == next(numbers), dtype=float)
+    inputs = np.array([_repeats(inner, sizes, timeline, numbers) for inner in stage.inputs.values()])
+    if (mix := variants.weighted_mix(stage)) is None:
         return np.asarray(inputs.sum(axis=0))
-    starts, weights = zip(*stage.options.phases(), strict=True)
-    edges = np.clip([*starts, np.inf], steps.step_offset, steps.step_offset + steps.num_steps)
-    shares = np.diff(edges) @ np.array([np.array(phase) / sum(phase) for phase in weights]) / steps.num_steps
-    amounts = inputs @ sizes[:, int(stage.options.by == "tokens")]
+    starts, weights = zip(*mix.options.phases(), strict=True)
+    edges = np.clip([*map(timeline.row_of, starts), np.inf], 0, timeline.rows)
+    shares = np.diff(edges) @ np.array([np.array(phase) / sum(phase) for phase in weights]) / edges[-1]
+    amounts = inputs @ sizes[:, int(mix.options.by == "tokens")]
     # An epoch of a weighted mix is as much data as its inputs hold.
     return np.asarray((shares * amounts.sum() / np.maximum(amounts, 1)) @ inputs)
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from streamdata.core.log import Progress
 from streamdata.insertion.ledger import Ledger, read_ledger
 from streamdata.insertion.overwrite import Written
-from streamdata.inspection.replaying import Progress, Stretch, replay_all, require_rows, rows_until
-from streamdata.runtime.audit import AuditFile, audit_files, describe_insertions, row_hashes
+from streamdata.inspection.replaying import Stretch, replay_all, rows_until
+from streamdata.runtime.loading.audit import AuditFile, audit_files, describe_insertions, row_hashes
 from streamdata.runtime.run import Run
 
 _MOST_LISTED = 20
@@ -28,7 +29,7 @@ class Findings:
 
 
 def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None, progress: Progress) -> dict[str, Any]:
-    require_rows(run, "verify")
+    run.require_rows("verify")
     findings, rows = Findings(), rows_until(run, until)
     if ledger is not None:
         _compare_ledgers(run, ledger, findings)
@@ -49,11 +50,11 @@ def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None,
                 present[one.insertion] += tokens
                 delivered[one.insertion] += tokens * arrived[one.row - stretch.first]
             done += len(stretch.content)
-        lengths, start = run.plan.lengths[run.plan.items], run.geometry.start
-        due = (run.plan.positions >= start) & (run.plan.positions + lengths <= start + done * run.geometry.row_length)
+        lengths, start, end = run.plan.lengths[run.plan.items], run.timeline.token_of(0), run.timeline.token_of(done)
+        due = (run.plan.positions >= start) & (run.plan.positions + lengths <= end)
         for insertion in np.flatnonzero(due & (present != lengths)).tolist():
             findings.add(f"the insertion at position {run.plan.positions[insertion]} is not in the stream as planned")
-        if run.steps is None and (lost := run.plan.count_reaching_past(done * run.geometry.row_length)):
+        if run.length is None and (lost := run.plan.count_reaching_past(end)):
             findings.add(f"{lost} insertion(s) reach past the end of the stream", lost)
         np.add.at(expected, run.plan.items[due], 1)
         np.add.at(received, run.plan.items[due & (delivered == lengths)], 1)
@@ -84,7 +85,7 @@ def _compare_ledgers(run: Run, path: Path, findings: Findings) -> None:
 
 def _tokens_in_place(run: Run, stretch: Stretch) -> list[tuple[Written, int]]:
     """For each insertion in these rows, how many of its tokens are where they should be."""
-    plan, length, counted = run.plan, run.geometry.row_length, []
+    plan, length, counted = run.plan, run.timeline.row_length, []
     ids, labels = stretch.content.fields["input_ids"], stretch.content.labels
     covered: dict[int, np.ndarray] = {}  # by an insertion that is listed later, and so wins
     for one in sorted(stretch.written, key=lambda one: -int(plan.items[one.insertion])):
@@ -126,7 +127,7 @@ class _Received:
         for batch in (batch for file in files for batch in file.batches()):
             if isinstance(batch, str):
                 findings.add(batch)
-            elif (rows := np.array(batch["rows"]) - run.first_row).min() < 0:
+            elif (rows := np.array(batch["rows"]) - run.timeline.first_row).min() < 0:
                 findings.add(f"the audit has row {batch['rows'][0]}, which lies before this run")
             else:
                 self._hold(int(rows.max()) + 1)
@@ -140,7 +141,7 @@ class _Received:
 
     def check(self, stretch: Stretch) -> np.ndarray:
         """Which of these rows were received as they should be."""
-        first, count = stretch.first - self._run.first_row, len(stretch.content)
+        first, count = stretch.first - self._run.timeline.first_row, len(stretch.content)
         self._hold(first + count)
         rows = list(range(stretch.first, stretch.first + count))
         wanted = _digests(rows, row_hashes(stretch.content), describe_insertions(self._run, stretch.written))
@@ -154,18 +155,19 @@ class _Received:
         return np.asarray(right)
 
     def _step(self, row: int) -> str:
-        return f" (step {row // self._run.steps.global_batch_size})" if self._run.steps else ""
+        timeline = self._run.timeline
+        return f" (step {timeline.step_of(row - timeline.first_row)})" if self._run.length else ""
 
     def finish(self, rows: int, *, whole: bool) -> int:
         """Reports what is missing or too much, and returns how many of the first `rows` were redone."""
-        dropped = not self._run.steps and self._first_missing >= rows - self._may_drop
+        dropped = not self._run.length and self._first_missing >= rows - self._may_drop
         if self._missing and not dropped:
             self._findings.add(
                 f"{self._missing} row(s) are missing from the audit, the first being row {self._first_missing}"
                 f"{self._step(self._first_missing)}. For a run that is not finished, pass --until-step",
                 self._missing,
             )
-        if whole and self._run.steps and (extra := int(np.count_nonzero(self._digests[rows:]))):
+        if whole and self._run.length and (extra := int(np.count_nonzero(self._digests[rows:]))):
             self._findings.add(f"the audit has {extra} row(s) beyond the end of this run", extra)
         return sum(int(np.count_nonzero(again < rows)) for again in self._redone)
 

@@ -89,7 +89,7 @@ class TokenWriter(Writer):
     """A 2-D `.npy` of rows. Its header holds their number, so a shard is gathered in memory."""
 
     def write(self, content: Dense) -> None:
-        ids, tokenizer = content.fields["input_ids"], self._run.tokenizer
+        ids, tokenizer = content.fields["input_ids"], self._run.program.tokenizer
         real: np.ndarray = np.arange(ids.shape[1]) < content.lengths[:, None]
         if (content.labels != ids)[real].any() or not real[:-1].all():
             raise ConfigError(

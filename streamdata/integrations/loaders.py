@@ -9,8 +9,8 @@ import torch
 from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import warn
-from streamdata.runtime.loader import Loader
-from streamdata.runtime.sharding import Shard, Tail
+from streamdata.runtime.lanes.sharding import Shard, Tail
+from streamdata.runtime.loading.loader import Loader
 from streamdata.stream import Stream
 
 _Base: Any = object  # stands for the Trainer that the mixin is put before

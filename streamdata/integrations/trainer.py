@@ -14,7 +14,7 @@ from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.log import warn
 from streamdata.integrations.evaluation import StreamEvaluation
 from streamdata.integrations.loaders import Batches, WatchedCollator, holds_streams
-from streamdata.runtime.loader import Loader
+from streamdata.runtime.loading.loader import Loader
 from streamdata.stream import Stream
 
 STATE_FILE = "streamdata_state.json"
@@ -43,7 +43,7 @@ class TrainerMixin(StreamEvaluation):
             self._take_length_from(streams["train_dataset"])
 
     def _take_length_from(self, stream: Stream) -> None:
-        steps = stream._run.steps
+        steps = stream._run.length
         if steps is None and self.args.max_steps <= 0:
             raise ConfigError(
                 "The Trainer needs the length of the run. End the stream with steps(num_steps, global_batch_size=...) "
@@ -67,7 +67,7 @@ class TrainerMixin(StreamEvaluation):
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Stream):
             return super().get_train_dataloader()
-        stream, steps = self._sharded(self.train_dataset, "repeat"), self.train_dataset._run.steps
+        stream, steps = self._sharded(self.train_dataset, "repeat"), self.train_dataset._run.length
         if steps and (rows := self.get_total_train_batch_size(self.args)) != steps.global_batch_size:
             accumulation = self.args.gradient_accumulation_steps
             raise ConfigError(
@@ -91,7 +91,7 @@ class TrainerMixin(StreamEvaluation):
             loader.load_state_dict(state)
         elif (checkpoint / "trainer_state.json").exists():
             done = transformers.TrainerState.load_from_json(str(checkpoint / "trainer_state.json")).global_step
-            if (steps := self.train_dataset._run.steps) is None:
+            if (steps := self.train_dataset._run.length) is None:
                 raise StateError(f"{checkpoint} has no {STATE_FILE}. Set ignore_data_skip to start the data over.")
             warn(f"{checkpoint} has no {STATE_FILE}, so its {done} steps of data are replayed.")
             loader.seek(steps.step_offset + done)
@@ -102,8 +102,8 @@ class TrainerMixin(StreamEvaluation):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, Batches) and (steps := dataloader.dataset._run.steps):
-            return steps.rows
+        if isinstance(dataloader, Batches) and (rows := dataloader.dataset._run.timeline.rows):
+            return rows
         return int(super().num_examples(dataloader))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

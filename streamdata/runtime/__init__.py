@@ -1,1 +1,1 @@
-"""Running a description: lanes, ranks, the loader and its state."""
+"""From a description to a batch: `program`, then `run`, `lanes`, `states` and `loading`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Cursor
@@ -38,5 +38,4 @@ def read_items(path: Any) -> Iterator[Item]:
 def read_whole(source: Source) -> Iterator[Records]:
     """Every record in file order. A bad one is an error."""
     with closing(Cursor(source, Lane(seed=0, origins=[source], may_skip=False))) as cursor:
-        while (chunk := cursor.next()) is not None:
-            yield chunk
+        yield from cast(Iterator[Records], iter(cursor.next, None))

@@ -83,4 +83,4 @@ class SourceOptions(Options):
 
     def deciding(self) -> dict[str, Any]:
         """The options that decide the records. Which Hub files are meant shows in the listing."""
-        return self.changed(leave_out=_ACCESS_ONLY | {"config", "split", "revision"})
+        return self.changed(leave_out=_ACCESS_ONLY | {"on_error", "config", "split", "revision"})

@@ -35,9 +35,18 @@ class _Visit(NamedTuple):
     lasts: float
 
 
+class ReaderState(State, frozen=True):
+    piece: int = 0
+    turn: int = 0
+    record: int = 0  # in that unit
+    signature: int | None = None  # of its file
+    reached: float = 0.0  # as a fraction of the whole list
+
+
 @dataclass(frozen=True, eq=False)
-class Reader(Stage):
+class Reader(Stage[Items, ReaderState]):
     name = "reader"
+    state_type = ReaderState
 
     location: Location
     source: int
@@ -58,28 +67,29 @@ class Reader(Stage):
         with self._naming_faults(file := int(self.pieces.files[0])):
             return self.pieces.stripe >= len(self.location.catalog.open(file).weights)
 
-    def run(self, scope: Scope, state: State) -> Output:
+    def run(self, scope: Scope, own: ReaderState | None) -> Output[ReaderState, Items]:
         catalog, lane = self.location.catalog, scope.lane
-        piece, turn, index, signature, reached = state or (0, 0, 0, None, 0.0)
+        own = own or ReaderState()
+        piece, turn, reached = own.piece, own.turn, own.reached
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
         batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width)
         of_source = self.share_of_source(lane.count)
         with closing(Prefetch(batches, depth=1) if catalog.remote else batches) as loaded:
-            yield Anchor(state)
+            yield Anchor(own)
             for visit, first, batch in loaded:
                 resumed = (visit.piece, visit.turn) == (piece, turn)
-                if resumed and signature not in {None, visit.layout.signature}:
+                if resumed and own.signature not in {None, visit.layout.signature}:
                     raise StateError(
                         f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
                         "content. Restore the file, or start from loader.seek(step)."
                     )
-                start = max(first, index) if resumed else first
+                start = max(first, own.record) if resumed else first
                 if start < first + len(batch.starts):
-                    yield Anchor([visit.piece, visit.turn, start, visit.layout.signature, reached])
-                    yield from self._deliver(scope, visit, batch, first, start)
+                    yield Anchor(ReaderState(visit.piece, visit.turn, start, visit.layout.signature, reached))
                     now = visit.begins + visit.lasts * min(1.0, int(batch.starts[-1] + batch.sizes[-1]) / batch.total)
                     scope.count(self.source, "passes", (now - reached) * of_source)
                     reached = now
+                    yield from self._deliver(scope, visit, batch, first, start)
         scope.count(self.source, "passes", (1 - reached) * of_source)
 
     def _visits(self, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
@@ -132,7 +142,7 @@ class Reader(Stage):
         passed = 0
         for position, fault in sorted(faults.items()):
             if fault.outcome == "repaired":
-                scope.count(self.source, f"repair:{fault.reason}")
+                scope.count(self.source, "repair", 1, fault.reason)
                 continue
             yield chunk.slice(passed, position)
             passed = position + 1

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.cursor import ENDED, Scope
+from streamdata.core.chunks import Items
+from streamdata.core.cursor import Scope
 from streamdata.core.merge import merge
-from streamdata.core.stage import Anchor, Kind, Output, Stage, State
+from streamdata.core.stage import Anchor, Kind, Output, Stage
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.reader import Reader
@@ -15,7 +16,7 @@ from streamdata.sources.shares import scatter, share_of
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Stage):
+class Source(Stage[Items, None]):
     name = "source"
 
     location: Location
@@ -54,19 +55,17 @@ class Source(Stage):
     def as_written(self, tag: np.void, value: Any) -> Any:
         return self.location.catalog.schema_nulls.removed(value, tag)
 
-    def run(self, scope: Scope, state: State) -> Output:
+    def run(self, scope: Scope, own: None) -> Output[None, Items]:
         lane = scope.lane
         pieces = share_of(self.location.catalog.sizes, lane.share, lane.count)
         key = lane.key("units") if lane.open_units else None
         lists = [pieces] if key is None else scatter(pieces, lane.open_units, key)
-        readers = [Reader(self.location, self.number, part, key) for part in lists if len(part)]
-        if state is None:
-            # A file may have fewer units than readers. Not starting those matters where a tiny source cycles.
-            state = [ENDED if reader.has_nothing() else None for reader in readers]
-            idle = (reader for reader, own in zip(readers, state, strict=True) if own)
+        readers = {str(i): Reader(self.location, self.number, part, key) for i, part in enumerate(filter(len, lists))}
+        # A file may have fewer units than readers. Not starting those matters where a tiny source cycles.
+        busy = set(scope.unopened) or {name for name, reader in readers.items() if not reader.has_nothing()}
+        if not scope.unopened:
+            idle = (reader for name, reader in readers.items() if name not in busy)
             scope.count(self.number, "passes", sum(reader.share_of_source(lane.count) for reader in idle))
-        for found in merge(scope, readers, [lane.names] * len(readers), state):
-            if isinstance(found, Anchor) or len(readers) == 1:
-                yield found
-            else:
-                yield found.retag(span=found.tags["span"] / len(readers))  # type: ignore[attr-defined]
+        for found in merge(scope, {name: (reader, lane) for name, reader in readers.items() if name in busy}):
+            alone = isinstance(found, Anchor) or len(readers) == 1
+            yield found if alone else found.retag(span=found.tags["span"] / len(readers))  # type: ignore[union-attr]

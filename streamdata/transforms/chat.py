@@ -3,12 +3,13 @@
 import datetime
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import xxhash
 from pydantic import Field
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Documents, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import Stage
@@ -17,9 +18,10 @@ from streamdata.tokenization.base import Tokenizer
 from streamdata.tokenization.chat import ChatEncoder
 from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
 from streamdata.tokenization.conversations import read_conversation
+from streamdata.tokenization.load import load_tokenizer
 from streamdata.tokenization.turns import BadConversationError
 from streamdata.transforms.columns import as_written, without_surrogates
-from streamdata.transforms.tokenize import Encode, TokenizerOptions
+from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
 
 _NO_ANSWER = "the conversation has no answer to learn from. Add a trained assistant turn, or filter it out."
 
@@ -35,6 +37,25 @@ class ChatOptions(TokenizerOptions):
     )
     variables: dict[str, Any] = Field({}, description="Further values for the template, such as enable_thinking.")
     date: datetime.date = Field(datetime.date(2025, 1, 1), description="What a template takes for today.")
+
+
+class _Keywords(TokenizerKeywords, total=False):
+    template: str | os.PathLike[str] | None
+    labels: Literal["all", "last"]
+    column: str | None
+    parse_special: bool
+    variables: dict[str, Any]
+    date: datetime.date | str
+
+
+@transform(ChatOptions, "records")
+def chat(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+    """Turn a conversation into `input_ids`, with `labels` on its answers (`labels="last"`: on the last one).
+
+    `template=` is Jinja text, a file or `"gemma"`; the default is the tokenizer's own.
+    """
+    checked = ChatOptions.checked("chat", {"tokenizer": tokenizer, **options})
+    return Chat.of(source, load_tokenizer(tokenizer, accelerate=checked.accelerate), checked)
 
 
 @dataclass(frozen=True, eq=False)

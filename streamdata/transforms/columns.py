@@ -52,5 +52,5 @@ def as_written(chunk: Records, position: int, scope: Scope) -> Callable[[Any], A
 def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:
     """Files are mended as they are read; this is for text that a function or a `datasets` object made."""
     mended = list(map(mend_surrogates, texts))
-    scope.count_each(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "repair:lone_surrogate")
+    scope.repair(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "lone_surrogate")
     return mended

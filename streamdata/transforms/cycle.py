@@ -1,37 +1,44 @@
 """Joins pass after pass of its input, for as long as a run needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
+from streamdata.core.chunks import Items
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.stage import Anchor, Output, State, Transform
 
 
+class CycleState(State, frozen=True):
+    done: int = 0
+    empty: int = 0  # passes in a row that gave nothing; -1 once the present one has given something
+
+
 @dataclass(frozen=True, eq=False)
-class Cycle(Transform):
+class Cycle(Transform[Items, Items, CycleState]):
     """An item's `due` gains the number of passes before its own."""
 
     name = "cycle"
+    state_type = CycleState
 
-    def run(self, scope: Scope, state: State) -> Output:
-        first, saved, empty = state or (0, None, 0)
-        for done in count(first):
-            with scope.open(self.input, saved if done == first else None, lap=scope.lane.lap + done) as source:
-                yield Anchor([done, source.state(), empty])
+    def run(self, scope: Scope, own: CycleState | None) -> Output[CycleState, Items]:
+        lane, own = scope.lane, own or CycleState()
+        empty = own.empty
+        for done in count(own.done):
+            with scope.open("input", self.input, replace(lane, pass_number=lane.pass_number + done)) as source:
+                yield Anchor(CycleState(done, empty))
                 while (chunk := source.next()) is not None:
                     yield chunk.retag(due=done + np.clip(chunk.tags["due"], 0, LAST_DUE))
-                    empty = -1
-                    yield Anchor([done, source.state(), empty])
+                    yield Anchor(CycleState(done, empty := -1))
             # The lane's share rotates, so this many empty passes in a row have covered all the data.
-            if (empty := empty + 1) >= scope.lane.count:
+            if (empty := empty + 1) >= lane.count:
                 raise DataError(self._nothing_left(scope))
 
     def _nothing_left(self, scope: Scope) -> str:
         labels = ", ".join(stage.label for stage in self.walk() if hasattr(stage, "label"))
-        drops = [f"{key.partition(':drop:')[2]} ({n:.0f})" for key, n in scope.totals().items() if ":drop:" in key]
+        drops = [f"{key.reason} ({n:.0f})" for key, n in scope.totals().items() if key.what == "drop"]
         cause = f"every record was dropped: {', '.join(drops)}" if drops else "it has no records"
         return f"{labels} gives nothing to repeat, as {cause}. Check its files, filters and lengths."

@@ -3,27 +3,28 @@
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypedDict, Unpack
 
 import ahocorasick
 import numpy as np
 import xxhash
 from pydantic import Field, model_validator
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import ConfigError
 from streamdata.core.options import Options
-from streamdata.core.stage import PerItem
+from streamdata.core.stage import PerItem, Stage
 from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.items import read_items
 from streamdata.transforms.columns import texts_of, with_column
-from streamdata.transforms.functions import Function
+from streamdata.transforms.functions import Function, Keep
 from streamdata.transforms.scripts import Script, share_of_script, translation_pattern
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
@@ -90,6 +91,43 @@ class FilterOptions(Options):
         return self
 
 
+class _Keywords(TypedDict, total=False):
+    column: str
+    min_chars: int | None
+    max_chars: int | None
+    script: Script | None
+    min_script_ratio: float | None
+    max_script_ratio: float | None
+    regex: str | re.Pattern[str] | None
+    not_regex: str | re.Pattern[str] | None
+    terms: Collection[str] | None
+    terms_file: str | os.PathLike[str] | None
+    terms_column: str
+    ignore_case: bool
+    translation_pair: Sequence[Script] | None
+    field: str | None
+    eq: object
+    ne: object
+    gt: float | str | None
+    ge: float | str | None
+    lt: float | str | None
+    le: float | str | None
+    is_in: Collection[object] | None
+    not_in: Collection[object] | None
+
+
+@transform(FilterOptions, "records")
+def filter(source: Stage, fn: Callable[[Record], Any] | str | None = None, **rules: Unpack[_Keywords]) -> Stage:
+    """Keep the records for which the pure function `fn` is true, and that pass every rule.
+
+    Rules look at the text in `column`, or compare a `field`. Each rule counts its own drops.
+    """
+    options = FilterOptions.checked("filter", {"fn": fn, **rules})
+    if options.has_rules:
+        source = Filter(source, options, Terms(options) if options.terms or options.terms_file else None)
+    return source if options.fn is None else Keep(source, options.fn)
+
+
 class Terms:
     """Finds whether any of many terms occurs, in one pass over the text."""
 
@@ -125,7 +163,7 @@ def _read_terms(options: FilterOptions) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Filter(PerItem):
+class Filter(PerItem[Records, Records]):
     name = "filter"
 
     options: FilterOptions

@@ -9,23 +9,26 @@ from streamdata.core.chunks import IGNORED_LABEL, Documents
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError
 from streamdata.core.ragged import gather, offsets_of
-from streamdata.core.stage import Output, PerItem, State
+from streamdata.core.stage import Output, PerItem
 
 Overflow = Literal["drop", "truncate", "error", "split"]
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(PerItem):
+class Fit(PerItem[Documents, Documents]):
     name = "fit"
 
     length: int
     overflow: Overflow
     chosen: bool = True  # whether the user named this `overflow`
 
-    def run(self, scope: Scope, state: State) -> Output:
-        yield from super().run(scope, state)
-        own = {key.partition(":")[2]: amount for key, amount in scope.counts.items()}
-        if scope.lane.count == 1 and "fitted" not in own and own.keys() & {"drop:too_long", "drop:answer_cut_off"}:
+    def summary(self) -> str:
+        return ""
+
+    def run(self, scope: Scope, own: None) -> Output[None, Documents]:
+        yield from super().run(scope, own)
+        seen = {key.reason if key.what == "drop" else key.what for key in scope.counts}
+        if scope.lane.count == 1 and "fitted" not in seen and seen & {"too_long", "answer_cut_off"}:
             raise DataError(
                 f"Every document was dropped: none fits a row of {self.length} tokens with something to learn from. "
                 "Raise the length."
@@ -60,7 +63,7 @@ class Fit(PerItem):
             if "labels" in chunk.tokens:  # a row's first label is never predicted
                 labelled = offsets_of(gather(chunk.tokens["labels"], starts + 1, stops) != IGNORED_LABEL)
                 lost = long & (np.diff(labelled[offsets_of(stops - starts - 1)]) == 0)
-            scope.count_each(chunk.tags[long & ~lost], "repair:truncated")
+            scope.repair(chunk.tags[long & ~lost], "truncated")
         scope.drop(chunk.tags[lost], "too_long" if self.overflow == "drop" else "answer_cut_off")
         kept = np.flatnonzero(~lost)
         return chunk.excerpts(kept, starts[kept], stops[kept])

@@ -1,19 +1,21 @@
 """`format`: writes a record's `text` or `messages` from Jinja templates."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypedDict, Unpack
 
 import jinja2
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.options import Options
-from streamdata.core.stage import PerItem
+from streamdata.core.stage import PerItem, Stage
 from streamdata.transforms.templates import RENDER_ERRORS, compiled, names_in, nan_as_null
 
 _WHOLE_RECORD = "record"  # for columns whose names are not identifiers
@@ -97,11 +99,30 @@ class FormatOptions(Options):
         return self.one_of or [Alternative(template=self.template, messages=self.messages)]
 
 
+class _Keywords(TypedDict, total=False):
+    messages: Sequence[Mapping[str, str]] | None
+    one_of: Sequence[Mapping[str, object]] | None
+    column: str | None
+
+
+@transform(FormatOptions, "records")
+def format(source: Stage, template: str | None = None, **forms: Unpack[_Keywords]) -> Stage:
+    """Write `text` from a Jinja template, or `messages=` from a list of `role` and `content` templates.
+
+    `one_of=` lists such alternatives, each with a `weight`; one is drawn for each record, anew on each pass.
+    """
+    return Format(source, FormatOptions.checked("format", {"template": template, **forms}))
+
+
 @dataclass(frozen=True, eq=False)
-class Format(PerItem):
+class Format(PerItem[Records, Records]):
     name = "format"
 
     options: FormatOptions
+
+    @property
+    def redrawn(self) -> bool:
+        return bool(self.options.one_of) or self.input.redrawn
 
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
@@ -117,7 +138,7 @@ class Format(PerItem):
     def apply(self, chunk: Records, scope: Scope) -> Records:
         alternatives, lane = self.options.alternatives(), scope.lane
         edges = np.array(list(accumulate(one.weight for one in alternatives)))
-        key = make_key(lane.seed, lane.names, self.name, self.ordinal, lane.lap)
+        key = make_key(lane.seed, lane.names, self.name, self.ordinal, lane.pass_number)
         lots = stratified(draw(key, chunk.tags["group"] + chunk.tags["copy"].astype(np.uint64)), chunk.tags["index"])
         chosen = np.searchsorted(edges[:-1], lots * edges[-1], side="right").tolist()
         names, kept, records = [one.names() for one in alternatives], [], []

@@ -12,13 +12,14 @@ import numpy as np
 import xxhash
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Record, Records, pick_tags
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError, first_line
 from streamdata.core.keyed import draw
 from streamdata.core.options import Options
 from streamdata.core.ragged import offsets_of
-from streamdata.core.stage import PerItem
+from streamdata.core.stage import PerItem, Stage
 
 
 def _imported(given: Any) -> Any:
@@ -45,6 +46,18 @@ class FunctionOptions(Options):
     fn: Function = Field(description="A pure function of one record; in YAML, module:name.")
 
 
+@transform(FunctionOptions, "records")
+def map(source: Stage, fn: Callable[[Record], Any] | str) -> Stage:
+    """Replace each record by what the pure function returns."""
+    return Map(source, FunctionOptions.checked("map", {"fn": fn}).fn)
+
+
+@transform(FunctionOptions, "records")
+def flat_map(source: Stage, fn: Callable[[Record], Any] | str) -> Stage:
+    """Replace each record by the records that the pure function returns or yields."""
+    return FlatMap(source, FunctionOptions.checked("flat_map", {"fn": fn}).fn)
+
+
 def _name_of(function: Any) -> str:
     function = function.func if isinstance(function, partial) else function
     return str(getattr(function, "__name__", type(function).__name__))
@@ -67,7 +80,7 @@ def _behaviour(value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class WithFunction(PerItem):
+class WithFunction(PerItem[Records, Records]):
     fn: Callable[[Record], Any]
 
     def settings(self) -> dict[str, Any]:
@@ -95,7 +108,7 @@ def _as_record(value: Any) -> Record:
 def _as_records(values: Any) -> list[Record]:
     if isinstance(values, Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"it must return or yield several records, and it gave {type(values).__name__}")
-    return list(map(_as_record, values))
+    return [_as_record(value) for value in values]
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +135,7 @@ class FlatMap(WithFunction):
 
     def apply(self, chunk: Records, scope: Scope) -> Records:
         groups = list(self.results(chunk, scope, _as_records))
-        counts = np.array(list(map(len, groups)), dtype=np.int64)
+        counts = np.array([len(group) for group in groups], dtype=np.int64)
         scope.drop(chunk.tags[counts == 0], f"flat_map:{_name_of(self.fn)}")
         parents = np.repeat(np.arange(len(groups)), counts)
         tags, siblings = pick_tags(chunk.tags, parents), counts[parents]

@@ -2,16 +2,18 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import xxhash
 from pydantic import Field
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
+from streamdata.core.errors import ConfigError
 from streamdata.core.options import Options
-from streamdata.core.stage import PerItem
+from streamdata.core.stage import PerItem, Stage
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.transforms.columns import with_column
 
@@ -23,8 +25,20 @@ class HoldoutOptions(Options):
     column: str | None = Field(None, description="What to hash. Default: the conversation, the text, or all columns.")
 
 
+class _Keywords(TypedDict, total=False):
+    column: str | None
+
+
+@transform(HoldoutOptions, "records")
+def holdout(source: Stage, fraction: float, **options: Unpack[_Keywords]) -> Stage:
+    """Withhold this share of the records, by a hash of their content or of `column=`. See `validation`."""
+    if source.has("holdout"):
+        raise ConfigError("holdout: these records already have one. Use one on each source, or one on the mix.")
+    return Holdout(source, HoldoutOptions.checked("holdout", {"fraction": fraction, **options}))
+
+
 @dataclass(frozen=True, eq=False)
-class Holdout(PerItem):
+class Holdout(PerItem[Records, Records]):
     """The seed plays no part: runs that differ in it must be judged on the same records."""
 
     name = "holdout"

@@ -1,14 +1,17 @@
 """`interleave` without weights: every record once, each input spread evenly over the whole."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
+from streamdata.core.chunks import Items
 from streamdata.core.cursor import Scope
+from streamdata.core.lane import Lane
 from streamdata.core.merge import merge
 from streamdata.core.options import Options
-from streamdata.core.stage import Kind, Output, Stage, State
+from streamdata.core.stage import Kind, Output, Stage
 
 Weight = Annotated[float, Field(ge=0)]
 Schedule = dict[Annotated[int, Field(ge=0)], Weight]
@@ -48,8 +51,14 @@ class InterleaveOptions(Options):
         return phases
 
 
+class InterleaveKeywords(TypedDict, total=False):
+    weights: Mapping[str, float | Mapping[int, float]] | None
+    by: Literal["tokens", "documents"] | None
+    until: Literal["first_exhausted", "all_exhausted"] | None
+
+
 @dataclass(frozen=True, eq=False)
-class Interleave(Stage):
+class Interleave(Stage[Items, Any]):
     name = "interleave"
 
     names: tuple[str, ...]
@@ -60,18 +69,18 @@ class Interleave(Stage):
         return self.streams[0].kind
 
     @property
-    def inputs(self) -> tuple[Stage, ...]:
-        return self.streams
+    def inputs(self) -> dict[str, Stage]:
+        return dict(zip(self.names, self.streams, strict=True))
 
-    def with_inputs(self, inputs: tuple[Stage, ...]) -> Self:
+    def with_inputs(self, *inputs: Stage) -> Self:
         return replace(self, streams=inputs)
 
     def settings(self) -> dict[str, Any]:
         return {"inputs": list(self.names)}
 
-    def paths(self, scope: Scope) -> list[tuple[str, ...]]:
-        """The names that key each input's randomness. Naming a lone input changes nothing."""
-        return [(*scope.lane.names, name) for name in self.names] if len(self.names) > 1 else [scope.lane.names]
+    def lane_of(self, name: str, lane: Lane) -> Lane:
+        """An input's name keys its randomness. Naming a lone input changes nothing."""
+        return replace(lane, names=(*lane.names, name)) if len(self.names) > 1 else lane
 
-    def run(self, scope: Scope, state: State) -> Output:
-        return merge(scope, self.streams, self.paths(scope), state)
+    def run(self, scope: Scope, own: Any) -> Output[Any, Items]:
+        return merge(scope, {name: (stage, self.lane_of(name, scope.lane)) for name, stage in self.inputs.items()})

@@ -6,7 +6,6 @@ from streamdata.core.options import KeyPath, OptionError
 from streamdata.core.stage import Stage
 from streamdata.tokenization.base import Tokenizer
 from streamdata.transforms.interleave import Interleave, InterleaveOptions
-from streamdata.transforms.tool_calls import ToolCalls
 from streamdata.transforms.weighted import Weighted
 
 
@@ -40,6 +39,5 @@ def check_same_meaning(mix: Interleave) -> None:
         raise ConfigError(f"interleave: the inputs use different tokenizers ({listed}). Use one for all.")
     if len(tokenizers) > 1 and len({tokenizer.definition_digest for tokenizer in tokenizers}) > 1:
         warn(f"interleave: the tokenizers ({listed}) share a vocabulary, but differ in their rules. Use one for all.")
-    tools = ({tuple(s.tool_names) for s in stage.walk() if isinstance(s, ToolCalls)} for stage in mix.inputs)
-    if len(set(map(frozenset, tools))) > 1:
+    if len({stage.collator for stage in mix.streams}) > 1:
         raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")

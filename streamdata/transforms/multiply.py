@@ -1,48 +1,62 @@
 """`multiply`: several passes over the input, the last of which may be a seeded part of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Items
 from streamdata.core.cursor import Scope
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.options import Options
-from streamdata.core.stage import Anchor, Output, State, Transform
+from streamdata.core.stage import Anchor, Output, Stage, State, Transform
 
 
 class MultiplyOptions(Options):
-    k: float = Field(gt=0, description="How many passes; 2.5 is two and a seeded half.")
+    k: float = Field(gt=0, le=2**62, description="How many passes; 2.5 is two and a seeded half.")
+
+
+@transform(MultiplyOptions, "records", "documents")
+def multiply(source: Stage, k: float) -> Stage:
+    """`k` passes. 2.5 is two passes and a seeded half; 0.1 is a seeded tenth."""
+    return Multiply(source, MultiplyOptions.checked("multiply", {"k": k}).k)
+
+
+class MultiplyState(State, frozen=True):
+    done: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Multiply(Transform):
+class Multiply(Transform[Items, Items, MultiplyState]):
     name = "multiply"
+    state_type = MultiplyState
 
     k: float
 
     def settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
-    def run(self, scope: Scope, state: State) -> Output:
-        passes = math.ceil(self.k)
+    def run(self, scope: Scope, own: MultiplyState | None) -> Output[MultiplyState, Items]:
+        lane, passes = scope.lane, math.ceil(self.k)
         # With a part pass, a lane must meet every share on a whole pass too, or it could find nothing for good.
-        stride = next(n for n in count(passes) if passes == self.k or math.gcd(n, scope.lane.count) == 1)
-        first, saved = state or (0, None)
+        stride = next(n for n in count(passes) if passes == self.k or math.gcd(n, lane.count) == 1)
+        last_filled = first = own.done if own else 0
         for done in range(first, passes):
+            if done - last_filled > lane.count and not self.redrawn:  # every share has proved empty
+                return
             part = min(1.0, self.k - done)
-            with scope.open(self.input, saved if done == first else None, lap=scope.lane.lap * stride + done) as source:
-                yield Anchor([done, source.state()])
+            with scope.open("input", self.input, replace(lane, pass_number=lane.pass_number * stride + done)) as source:
+                yield Anchor(MultiplyState(done))
                 while (chunk := source.next()) is not None:
-                    chunk = chunk if part == 1 else self._seeded_part(chunk, part, scope)
+                    chunk, last_filled = chunk if part == 1 else self._seeded_part(chunk, part, scope), done
                     tags = chunk.tags
                     due, span = (done + part * tags["due"]) / self.k, tags["span"] / self.k
                     yield chunk.retag(due=due, span=span, copy=tags["copy"] * passes + done)
-                    yield Anchor([done, source.state()])
+                    yield Anchor(MultiplyState(done))
 
     def _seeded_part(self, chunk: Items, part: float, scope: Scope) -> Items:
         key, tags = make_key(scope.lane.seed, self.name, self.ordinal), chunk.tags

@@ -3,24 +3,28 @@
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import numpy as np
 from pydantic import Field, model_validator
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Documents, Rows, join
 from streamdata.core.cursor import Cursor, Scope
+from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import permutation
 from streamdata.core.options import Options
 from streamdata.core.ragged import Indices, offsets_of
-from streamdata.core.stage import Anchor, Kind, Output, State, Transform
-from streamdata.transforms.fit import Overflow
+from streamdata.core.stage import Anchor, Kind, Output, S, Stage, State, Transform
+from streamdata.transforms.fit import Fit, Overflow
+from streamdata.transforms.shuffle import WindowState
 
 BEST_FIT_WINDOW_ROWS = 256
+LONGEST_ROW = 1 << 27
 
 
 class PackOptions(Options):
-    length: int = Field(ge=1, description="Tokens in a row.")
+    length: int = Field(ge=1, le=LONGEST_ROW, description="Tokens in a row.")
     isolate: bool = Field(False, description="Add position_ids that restart at each document.")
     strategy: Literal["concat", "best_fit"] = Field("concat", description="best_fit keeps documents whole.")
     overflow: Overflow | None = Field(
@@ -35,12 +39,52 @@ class PackOptions(Options):
 
 
 class PadOptions(Options):
-    length: int = Field(ge=1, description="Tokens in a row.")
+    length: int = Field(ge=1, le=LONGEST_ROW, description="Tokens in a row.")
     overflow: Literal["drop", "truncate", "error"] = Field("drop", description="A document longer than a row.")
 
 
+class _PackKeywords(TypedDict, total=False):
+    isolate: bool
+    strategy: Literal["concat", "best_fit"]
+    overflow: Overflow | None
+
+
+class _PadKeywords(TypedDict, total=False):
+    overflow: Literal["drop", "truncate", "error"]
+
+
+@transform(PackOptions, "documents")
+def pack(source: Stage, length: int, **options: Unpack[_PackKeywords]) -> Stage:
+    """Rows of `length` tokens, with `input_ids` and unshifted `labels`.
+
+    `isolate=True` adds `position_ids` that restart at each document. `strategy="best_fit"` keeps documents whole.
+    """
+    checked = PackOptions.checked("pack", {"length": length, **options})
+    if checked.strategy == "concat":
+        return Pack(_packable(source, "pack"), checked)
+    if source.has("chat") and source.has("tokenize") and not checked.overflow:
+        raise ConfigError("pack: this mix has text and chats. Say what becomes of long ones with overflow=.")
+    usual: Overflow = "drop" if source.has("chat") else "split"
+    fit = Fit(_packable(source, "pack"), checked.length, checked.overflow or usual, bool(checked.overflow))
+    # Naming the default leaves saved states valid.
+    return BestFit(fit, checked.model_copy(update={"overflow": None}) if checked.overflow == usual else checked)
+
+
+@transform(PadOptions, "documents")
+def pad(source: Stage, length: int, **options: Unpack[_PadKeywords]) -> Stage:
+    """One document a row, with `attention_mask`. `overflow=` is `"drop"` (counted), `"truncate"` or `"error"`."""
+    checked = PadOptions.checked("pad", {"length": length, **options})
+    return Pad(Fit(_packable(source, "pad"), checked.length, checked.overflow, "overflow" in options), checked)
+
+
+def _packable(source: Stage, name: str) -> Stage:
+    if maker := next((stage for stage in source.walk() if not stage.collator.packs), None):
+        raise ConfigError(f"{name} cannot follow {maker.name}, whose loader() pads each batch itself. Remove it.")
+    return source
+
+
 @dataclass(frozen=True, eq=False)
-class MakeRows(Transform):
+class MakeRows(Transform[Documents, Rows, S]):
     options: PackOptions | PadOptions
 
     @property
@@ -51,37 +95,38 @@ class MakeRows(Transform):
     def length(self) -> int:
         return self.options.length
 
-    @property
-    def isolate(self) -> bool:
-        return isinstance(self.options, PackOptions) and self.options.isolate
-
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
 
 
 @dataclass(frozen=True, eq=False)
-class Pad(MakeRows):
+class Pad(MakeRows[None]):
     name = "pad"
 
-    def run(self, scope: Scope, state: State) -> Output:
-        with scope.open(self.input, state) as source:
-            yield Anchor(source.state())
+    def run(self, scope: Scope, own: None) -> Output[None, Rows]:
+        with scope.open("input", self.input) as source:
+            yield Anchor(None)
             while (documents := source.next()) is not None:
                 yield Rows(documents, np.arange(len(documents) + 1))
-                yield Anchor(source.state())
+                yield Anchor(None)
+
+
+class PackState(State, frozen=True):
+    used: int = 0  # tokens of the next document
 
 
 @dataclass(frozen=True, eq=False)
-class Pack(MakeRows):
-    """Lays the documents end to end. Its state is the next document and how many of its tokens are used."""
+class Pack(MakeRows[PackState]):
+    """Lays the documents end to end."""
 
     name = "pack"
+    state_type = PackState
 
-    def run(self, scope: Scope, state: State) -> Output:
-        saved, used = state or (None, 0)
-        with scope.open(self.input, saved) as source:
+    def run(self, scope: Scope, own: PackState | None) -> Output[PackState, Rows]:
+        used = own.used if own else 0
+        with scope.open("input", self.input) as source:
             while True:
-                yield Anchor([source.state(), used])
+                yield Anchor(PackState(used))
                 if (ahead := source.peek()) is None:
                     return
                 if (total := int(ahead.offsets[-1])) - used >= self.length:
@@ -91,9 +136,9 @@ class Pack(MakeRows):
                 yield rows
 
 
-def _cut(source: Cursor, edges: Indices) -> tuple[Rows, int]:
+def _cut(source: Cursor[Documents], edges: Indices) -> tuple[Rows, int]:
     """The rows between these offsets into what lies ahead, and how many tokens they use of the next document."""
-    documents: Documents = source.peek()
+    documents = source.ahead
     pieces = documents.split(edges)
     bounds = np.searchsorted(pieces.offsets, edges)
     finished = int(np.searchsorted(documents.offsets, edges[-1], side="right")) - 1
@@ -102,7 +147,7 @@ def _cut(source: Cursor, edges: Indices) -> tuple[Rows, int]:
     return rows, int(edges[-1] - documents.offsets[finished])
 
 
-def _row_across_chunks(source: Cursor, used: int, room: int) -> tuple[Rows, int]:
+def _row_across_chunks(source: Cursor[Documents], used: int, room: int) -> tuple[Rows, int]:
     parts = []
     while room and (ahead := source.peek()) is not None:
         stop = min(int(ahead.offsets[-1]), used + room)
@@ -114,16 +159,16 @@ def _row_across_chunks(source: Cursor, used: int, room: int) -> tuple[Rows, int]
 
 
 @dataclass(frozen=True, eq=False)
-class BestFit(MakeRows):
+class BestFit(MakeRows[WindowState]):
     """Packs a window of whole documents, longest first, each into the fullest row that takes it."""
 
     name = "pack"
+    state_type = WindowState
 
-    def run(self, scope: Scope, state: State) -> Output:
-        first, saved = state or (0, None)
-        with scope.open(self.input, saved) as source:
-            for number in count(first):
-                yield Anchor([number, source.state()])
+    def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Rows]:
+        with scope.open("input", self.input) as source:
+            for number in count(own.window if own else 0):
+                yield Anchor(WindowState(number))
                 if (window := _read_tokens(source, BEST_FIT_WINDOW_ROWS * self.length)) is None:
                     return
                 rows = _best_fit(window.lengths.tolist(), self.length)
@@ -132,7 +177,7 @@ class BestFit(MakeRows):
                 yield Rows(window.pick(np.concatenate(rows)), offsets_of(list(map(len, rows))))
 
 
-def _read_tokens(source: Cursor, tokens: int) -> Documents | None:
+def _read_tokens(source: Cursor[Documents], tokens: int) -> Documents | None:
     """As many documents as fit into this many tokens."""
     parts: list[Documents] = []
     while (ahead := source.peek()) is not None:

@@ -1,17 +1,18 @@
 """`shuffle`: permutes one window after another. Its state is where the window began, never the records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from pydantic import Field
 
-from streamdata.core.chunks import join_tags, pool
+from streamdata.core.chaining import transform
+from streamdata.core.chunks import Items, join_tags, pool
 from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope
 from streamdata.core.keyed import permutation
 from streamdata.core.options import Options
-from streamdata.core.stage import Anchor, Output, State, Transform
+from streamdata.core.stage import Anchor, Output, Stage, State, Transform
 
 # Mixing comes from the units that are open side by side far more than from the window.
 OPEN_UNITS = 32
@@ -25,9 +26,24 @@ class ShuffleOptions(Options):
     max_bytes: int = Field(256 << 20, ge=1, description="Bytes of source data in a window, over all lanes.")
 
 
+class _Keywords(TypedDict, total=False):
+    max_bytes: int
+
+
+@transform(ShuffleOptions, "records", "documents")
+def shuffle(source: Stage, buffer: int = 10_000, **options: Unpack[_Keywords]) -> Stage:
+    """Read many units of the files side by side in seeded order, and shuffle windows of `buffer` records."""
+    return Shuffle(source, ShuffleOptions.checked("shuffle", {"buffer": buffer, **options}))
+
+
+class WindowState(State, frozen=True):
+    window: int = 0
+
+
 @dataclass(frozen=True, eq=False)
-class Shuffle(Transform):
+class Shuffle(Transform[Items, Items, WindowState]):
     name = "shuffle"
+    state_type = WindowState
 
     options: ShuffleOptions
     open_units: int = OPEN_UNITS
@@ -36,14 +52,14 @@ class Shuffle(Transform):
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
 
-    def run(self, scope: Scope, state: State) -> Output:
+    def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Items]:
         lane, options = scope.lane, self.options
         items = max(options.buffer // (lane.count * self.parts), min(options.buffer, LEAST_WINDOW))
         nbytes = max(options.max_bytes // (lane.count * self.parts), min(options.max_bytes, LEAST_WINDOW_BYTES))
-        first, saved = state or (0, None)
-        with scope.open(self.input, saved, open_units=max(LEAST_OPEN_UNITS, self.open_units // lane.count)) as source:
-            for number in count(first):
-                yield Anchor([number, source.state()])
+        open_units = max(LEAST_OPEN_UNITS, self.open_units // lane.count)
+        with scope.open("input", self.input, replace(lane, open_units=open_units)) as source:
+            for number in count(own.window if own else 0):
+                yield Anchor(WindowState(number))
                 if not (parts := _read_window(source, items, nbytes)):
                     return
                 window, tags = pool(parts), join_tags([part.tags for part in parts])
@@ -55,9 +71,9 @@ class Shuffle(Transform):
                 del window, parts
 
 
-def _read_window(source: Cursor, items: int, nbytes: int) -> list[Any]:
+def _read_window(source: Cursor[Items], items: int, nbytes: int) -> list[Items]:
     """Chunks of up to `items` items in all, ending with the one that reaches `nbytes`."""
-    parts: list[Any] = []
+    parts: list[Items] = []
     while items and nbytes > 0 and (ahead := source.peek()) is not None:
         sizes = np.cumsum(ahead.tags["size"][:items])
         taken = min(len(sizes), int(np.searchsorted(sizes, nbytes)) + 1)

@@ -1,11 +1,13 @@
 """`take` and `sample`: a selection that is the same in every lane and on every pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
+from streamdata.core.chaining import transform
+from streamdata.core.chunks import Items
 from streamdata.core.cursor import Scope
 from streamdata.core.keyed import POINTS, golden_points
 from streamdata.core.merge import LAST_DUE
@@ -19,12 +21,29 @@ _SAMPLE_WINDOW = ShuffleOptions(buffer=2048, max_bytes=16 << 20)
 
 
 class TakeOptions(Options):
-    n: int = Field(ge=0, description="How many records.")
+    n: int = Field(ge=0, lt=2**64, description="How many records.")
+
+
+@transform(TakeOptions, "records", "documents")
+def take(source: Stage, n: int) -> Stage:
+    """The first `n`, the same in every epoch."""
+    return Take(source, TakeOptions.checked("take", {"n": n}).n)
+
+
+@transform(TakeOptions, "records", "documents")
+def sample(source: Stage, n: int) -> Stage:
+    """`n` from units of the files visited in seeded order (a cluster sample), the same in every epoch."""
+    return Sample(source, TakeOptions.checked("sample", {"n": n}).n)
+
+
+class TakeState(State, frozen=True):
+    taken: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Take(Transform):
+class Take(Transform[Items, Items, TakeState]):
     name = "take"
+    state_type = TakeState
 
     n: int
 
@@ -35,16 +54,16 @@ class Take(Transform):
     def settings(self) -> dict[str, Any]:
         return {"n": self.n}
 
-    def candidates(self) -> Stage:
+    def candidates(self) -> Stage[Items]:
         return self.input
 
-    def run(self, scope: Scope, state: State) -> Output:
-        lane = scope.lane
-        saved, taken = state or (None, 0)
-        alone = {"index": 0, "count": 1, "lap": 0, "names": (), "open_units": 0}
-        with scope.open(self.candidates(), saved, counted=lane.counted and lane.share == 0, **alone) as source:
+    def run(self, scope: Scope, own: TakeState | None) -> Output[TakeState, Items]:
+        lane, taken = scope.lane, own.taken if own else 0
+        counted = lane.counted and lane.share == 0
+        alone = replace(lane, index=0, count=1, pass_number=0, names=(), open_units=0, counted=counted)
+        with scope.open("input", self.candidates(), alone) as source:
             while True:
-                yield Anchor([source.state(), taken])
+                yield Anchor(TakeState(taken))
                 if taken == self.n or (chunk := source.next(self.n - taken)) is None:
                     break
                 numbers = np.arange(taken, taken + len(chunk))
@@ -53,11 +72,11 @@ class Take(Transform):
                 due = np.maximum(chunk.tags["due"] * self.input.paced, (numbers + lane.phase) / self.n)
                 span = np.maximum(chunk.tags["span"] * self.input.paced, 1 / self.n)
                 chunk = chunk.retag(due=np.minimum(due, LAST_DUE), span=span, group=self.n, index=numbers, copy=0)
-                own = golden_points(numbers) * lane.count // POINTS == lane.share
-                yield chunk if own.all() else chunk.pick(np.flatnonzero(own))
+                mine = golden_points(numbers) * lane.count // POINTS == lane.share
+                yield chunk if mine.all() else chunk.pick(np.flatnonzero(mine))
         if taken < self.n:
             origins = [lane.origins[stage.number] for stage in self.walk() if hasattr(stage, "number")]
-            scope.count(lane.origins.index(origins[0]), f"shortfall:{self.n - taken}")  # the same on every pass
+            scope.count(lane.origins.index(origins[0]), "shortfall", 1, str(self.n - taken))
             lane.notices.warn(
                 f"{self.name}({self.n}) found only {taken} records in {', '.join(o.label for o in origins)}: "
                 f"a shortfall of {self.n - taken}. All of them are used."
@@ -68,5 +87,5 @@ class Take(Transform):
 class Sample(Take):
     name = "sample"
 
-    def candidates(self) -> Stage:
+    def candidates(self) -> Stage[Items]:
         return Shuffle(self.input, _SAMPLE_WINDOW, open_units=_SAMPLE_OPEN_UNITS)

@@ -2,18 +2,20 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 from pydantic import Field, StrictInt
 
+from streamdata.core.chaining import transform
 from streamdata.core.chunks import Documents, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import ConfigError
 from streamdata.core.options import Options
-from streamdata.core.stage import Kind, PerItem
+from streamdata.core.stage import Kind, PerItem, Stage
 from streamdata.core.surrogates import SURROGATE_ERRORS
 from streamdata.tokenization.base import Tokenizer, wrap
+from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.columns import texts_of, without_surrogates
 
 _SLOW_CHUNK_BYTES = 1 << 18
@@ -32,8 +34,29 @@ class TokenizeOptions(TokenizerOptions):
     parse_special: bool = Field(False, description="Turn special-token strings in the text into their ids.")
 
 
+class TokenizerKeywords(TypedDict, total=False):
+    accelerate: bool
+
+
+class _Keywords(TokenizerKeywords, total=False):
+    column: str
+    separator: int | str | Literal[False] | None
+    parse_special: bool
+
+
+@transform(TokenizeOptions, "records")
+def tokenize(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+    """Turn `column=` into `input_ids`: the reference tokenizer's, then one `separator=` (EOS by default).
+
+    Special-token strings in the text stay text unless `parse_special=True`.
+    """
+    checked = TokenizeOptions.checked("tokenize", {"tokenizer": tokenizer, **options})
+    loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
+    return Tokenize(source, loaded, checked, separator_ids(loaded, checked.separator))
+
+
 @dataclass(frozen=True, eq=False)
-class Encode(PerItem):
+class Encode(PerItem[Records, Documents]):
     """A stage that turns records into documents."""
 
     tokenizer: Tokenizer
@@ -64,14 +87,13 @@ class Tokenize(Encode):
 
     options: TokenizeOptions
     separator: tuple[int, ...]
-    keep_records: bool = False  # as the value `record`, for exporting text that was mixed by tokens
 
     @property
     def chunk_bytes(self) -> int | None:
         return None if self.tokenizer.quick else _SLOW_CHUNK_BYTES
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
-        return None if self.keep_records else frozenset({self.options.column})
+        return frozenset({self.options.column})
 
     def apply(self, chunk: Records, scope: Scope) -> Documents:
         chunk, texts = texts_of(chunk, self.options.column, scope)
@@ -83,8 +105,7 @@ class Tokenize(Encode):
         if not parse_special:
             encoded = self.tokenizer.without(encoded, self._unflagged_separator())
         ids, offsets = wrap(encoded, self.tokenizer.prefix, self.tokenizer.suffix, self.separator)
-        values = {"record": np.array(chunk.records, dtype=object)} if self.keep_records else {}
-        documents = Documents(chunk.tags, offsets, {"input_ids": ids}, values)
+        documents = Documents(chunk.tags, offsets, {"input_ids": ids})
         if (empty := documents.lengths == 0).any():
             scope.drop(chunk.tags[empty], "empty")
             return documents.pick(np.flatnonzero(~empty))

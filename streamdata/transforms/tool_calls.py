@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Required, Unpack
 
 import numpy as np
 from pydantic import Field
 
-from streamdata.core.chunks import Documents, Record, Records, pick_tags
+from streamdata.core.chaining import transform
+from streamdata.core.chunks import IGNORED_LABEL, Documents, Record, Records, pick_tags
+from streamdata.core.collator import Arrays, Collator
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean
 from streamdata.core.options import OptionError
@@ -16,17 +18,18 @@ from streamdata.core.stage import Stage
 from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.items import read_items
-from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.load import load_tokenizer
 from streamdata.tokenization.tool_conversations import (
     BadExampleError,
     ConversationEncoder,
     LengthOptions,
     Parts,
+    Truncate,
     as_object,
     parts_of,
 )
 from streamdata.transforms.columns import as_written
-from streamdata.transforms.tokenize import Encode, TokenizerOptions
+from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
 
 DECISIONS = ("direct_answer", "tool_call")  # index = label
 NO_TOOL = -1
@@ -38,6 +41,44 @@ class ToolCallsOptions(LengthOptions, TokenizerOptions):
     tools: Any = Field(description="Names, OpenAI-format tools, a mapping from name to id, or a JSON file of these.")
 
 
+class _Keywords(TokenizerKeywords, total=False):
+    tools: Required[Any]
+    max_seq_len: int | None
+    truncate: Truncate
+
+
+@transform(ToolCallsOptions, "records")
+def tool_calls(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+    """Turn `history` into `input_ids` and `role_ids`, with a `decision_label` and a `tool_name_label`.
+
+    `tools=` fixes the tool ids: names or OpenAI-format tools (numbered in sorted order), a mapping from name to
+    id, or a saved one. Beyond `max_seq_len=` the oldest tokens go, or the newest with `truncate="right"`.
+    """
+    checked = ToolCallsOptions.checked("tool_calls", {"tokenizer": tokenizer, **options})
+    loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
+    names = tool_names_from(checked.tools, "tool_calls", "tools")
+    return ToolCalls(source, loaded, checked, ConversationEncoder(loaded), names)
+
+
+@dataclass(frozen=True)
+class _Labelled(Collator):
+    """Examples to classify: each document has its two labels."""
+
+    tool_names: tuple[str, ...]
+    packs = False
+
+    def item(self, document: Documents) -> Arrays:
+        mask = {"attention_mask": np.ones_like(document.tokens["input_ids"])}
+        return document.tokens | mask | {name: array.reshape(()) for name, array in document.values.items()}
+
+    def batch(self, documents: Documents, padding_id: int) -> Arrays:
+        return super().batch(documents, padding_id) | {f"{name}s": array for name, array in documents.values.items()}
+
+    def blank(self, like: Documents, padding_id: int) -> Documents:
+        values = {"decision_label": np.array([IGNORED_LABEL]), "tool_name_label": np.array([NO_TOOL])}
+        return replace(super().blank(like, padding_id), values=values)
+
+
 @dataclass(frozen=True, eq=False)
 class ToolCalls(Encode):
     name = "tool_calls"
@@ -46,10 +87,9 @@ class ToolCalls(Encode):
     encoder: ConversationEncoder
     tool_names: list[str]  # index = id
 
-    @classmethod
-    def of(cls, source: Stage, tokenizer: Tokenizer, options: ToolCallsOptions) -> "ToolCalls":
-        names = tool_names_from(options.tools, "tool_calls", "tools")
-        return cls(source, tokenizer, options, ConversationEncoder(tokenizer), names)
+    @property
+    def collator(self) -> Collator:
+        return _Labelled(tuple(self.tool_names))
 
     def _own_options(self) -> dict[str, Any]:
         # The ids decide the labels, not the form or the file that they were given in.
@@ -74,8 +114,8 @@ class ToolCalls(Encode):
                 conversations.append(parts)
         tags = pick_tags(chunk.tags, np.array(kept, dtype=np.int64))
         encoded = self.encoder.encode(conversations, self.options.max_seq_len, self.options.truncate)
-        scope.count_each(tags[encoded.truncated], "repair:truncated")
-        scope.count_each(tags[encoded.mended], "repair:lone_surrogate")
+        scope.repair(tags[encoded.truncated], "truncated")
+        scope.repair(tags[encoded.mended], "lone_surrogate")
         tokens = {"input_ids": encoded.input_ids, "role_ids": encoded.role_ids}
         labels = np.array(tools, dtype=np.int32)
         values = {"decision_label": (labels != NO_TOOL).astype(np.int32), "tool_name_label": labels}

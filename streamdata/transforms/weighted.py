@@ -13,7 +13,6 @@ from streamdata.core.errors import DataError
 from streamdata.core.merge import LAST_DUE, look_ahead, merge_order, take_in_order
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.stage import Anchor, Output, State
-from streamdata.transforms.cycle import Cycle
 from streamdata.transforms.interleave import Interleave, InterleaveOptions
 
 Unit = Literal["tokens", "documents"] | None
@@ -23,8 +22,15 @@ class Clock(NamedTuple):
     """How a mix tells the step from what it has put out."""
 
     unit: Unit
-    per_step: int  # over all lanes
-    first_step: int
+    changes_at: list[int]  # for each phase of the weights, what a lane has put out when it begins
+
+
+class WeightedState(State, frozen=True):
+    given: tuple[int, ...]  # by each input, since the present weights took effect
+    since: int = 0  # when that was, by the clock
+    elapsed: int = 0
+    used_up: tuple[float | None, ...] = ()  # in a mix that ends: the due time at which each input had been used once
+    reached: tuple[float, ...] = ()
 
 
 class _Ahead(NamedTuple):
@@ -40,6 +46,8 @@ def _sizes(chunk: Any, unit: Unit) -> Indices:
 
 @dataclass(frozen=True, eq=False)
 class Weighted(Interleave):
+    state_type = WeightedState
+
     options: InterleaveOptions
     endless: bool = False  # its inputs never end
     clock: Clock | None = None
@@ -50,53 +58,50 @@ class Weighted(Interleave):
         return self.options.until == "all_exhausted" and not self.endless
 
     def settings(self) -> dict[str, Any]:
-        scheduled = {} if self.clock else {"weights": self.options.phases()}  # the past of these is checked apart
-        return super().settings() | self.options.changed(leave_out={"weights"}) | scheduled
+        return super().settings() | self.options.changed() | {"weights": self.options.phases()}
 
     def summary(self) -> str:
         return f"interleave({', '.join(f'{key}={value!r}' for key, value in self.options.changed().items())})"
 
-    def run(self, scope: Scope, state: State) -> Output:
-        inputs = [Cycle(stage) if self.repeats else stage for stage in self.streams]
-        saved = state["inputs"] if state else [None] * len(inputs)
+    def run(self, scope: Scope, own: WeightedState | None) -> Output[WeightedState, Items]:
         with ExitStack() as stack:
-            cursors = [
-                stack.enter_context(scope.open(stage, own, names=path))
-                for stage, own, path in zip(inputs, saved, self.paths(scope), strict=True)
-            ]
-            mixer = _Mixer(self, scope, cursors, state)
+            mixer = _Mixer(self, scope, stack, own or WeightedState((0,) * len(self.names)))
             while True:
+                weights = mixer.enter_phase()
                 yield Anchor(mixer.state())
-                if (chunk := mixer.next()) is None:
+                if (chunk := mixer.next(weights)) is None:
                     return
                 yield chunk
 
 
 class _Mixer:
-    def __init__(self, stage: Weighted, scope: Scope, cursors: list[Cursor], state: State) -> None:
-        self._stage, self._lane, self._cursors = stage, scope.lane, cursors
-        self._phases, clock = stage.options.phases(), stage.clock
-        self._changes_at = [
-            max(0, -(-(step - clock.first_step) * clock.per_step // scope.lane.count)) if clock else 0
-            for step, _ in self._phases
-        ]
-        state = state or {}
-        self._elapsed: int = state.get("elapsed", 0)
-        self._since: int = state.get("since", 0)  # when the present weights took effect
-        self._given: list[int] = list(state.get("given", [0] * len(cursors)))  # by each input since then
-        self._used_up: list[float | None] = list(state.get("used_up", [None] * len(cursors)))
-        self._reached: list[float] = list(state.get("reached", [0.0] * len(cursors)))
+    def __init__(self, stage: Weighted, scope: Scope, stack: ExitStack, own: WeightedState) -> None:
+        self._stage, self._scope, self._lane, self._stack = stage, scope, scope.lane, stack
+        self._cursors: dict[int, Cursor[Items]] = {}
+        self._phases = stage.options.phases()
+        self._changes_at = stage.clock.changes_at if stage.clock else [0]
+        self._elapsed, self._since, self._given = own.elapsed, own.since, list(own.given)
+        self._used_up = list(own.used_up or [None] * len(own.given))
+        self._reached = list(own.reached or [0.0] * len(own.given))
 
-    def state(self) -> State:
-        state = {"elapsed": self._elapsed, "since": self._since, "given": list(self._given)}
-        ending = {} if self._stage.endless else {"used_up": list(self._used_up), "reached": list(self._reached)}
-        return {"inputs": [cursor.state() for cursor in self._cursors], **state, **ending}
+    def state(self) -> WeightedState:
+        ending = ((), ()) if self._stage.endless else (tuple(self._used_up), tuple(self._reached))
+        return WeightedState(tuple(self._given), self._since, self._elapsed, *ending)
 
-    def next(self) -> Items | None:
-        phase = bisect_right(self._changes_at, self._elapsed) - 1
-        if self._changes_at[phase] != self._since:
-            self._since, self._given = self._changes_at[phase], [0] * len(self._cursors)
-        weights = self._phases[phase][1]
+    def enter_phase(self) -> list[float]:
+        """The weights that now hold. An input is opened when it first has one."""
+        self._phase = bisect_right(self._changes_at, self._elapsed) - 1
+        if self._changes_at[self._phase] != self._since:
+            self._since, self._given = self._changes_at[self._phase], [0] * len(self._given)
+        weights = self._phases[self._phase][1]
+        for index, weight in enumerate(weights):
+            if weight and index not in self._cursors:
+                name, stage = self._stage.names[index], self._stage.streams[index]
+                opened = self._scope.open(name, stage, self._stage.lane_of(name, self._lane))
+                self._cursors[index] = self._stack.enter_context(opened)
+        return weights
+
+    def next(self, weights: list[float]) -> Items | None:
         ahead = [found for i, weight in enumerate(weights) if weight and (found := self._look(i, weight))]
         if not ahead:
             return None
@@ -108,8 +113,8 @@ class _Mixer:
         count = int(np.searchsorted(in_order([one.dues for one in ahead]), self._end(weights)))
         if clock := self._stage.clock:
             times = self._elapsed + offsets_of(in_order([_sizes(one.chunk, clock.unit) for one in ahead]))
-            if phase + 1 < len(self._phases):
-                count = min(count, int(np.searchsorted(times, self._changes_at[phase + 1])))
+            if self._phase + 1 < len(self._phases):
+                count = min(count, int(np.searchsorted(times, self._changes_at[self._phase + 1])))
             self._elapsed = int(times[count])
         if not count:
             return None

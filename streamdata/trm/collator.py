@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.log import Notices, launched_as
 from streamdata.core.options import Options
+from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import DEFAULT_SEED
-from streamdata.runtime.sharding import Shard
 from streamdata.tokenization.tool_conversations import LengthOptions, Truncate, kept_ranges
 from streamdata.trm.sampler import RankSampler
 

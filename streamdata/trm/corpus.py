@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.chunks import Record
+from streamdata.core.cursor import Cursor
 from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.keyed import draw, make_key
 from streamdata.core.ragged import offsets_of
@@ -65,7 +66,7 @@ def sample_of(data: Any, column: str, max_sentences: int) -> Sample:
     run = Run(pipeline._run.root, pipeline._run.given_seed)  # one pass over all of it, whatever steps and shard say
     run.prepare()
     sample = Sample(max_sentences)
-    with closing(run.open(0, 0)) as cursor:
+    with closing(Cursor(run.program.root, run.lane(0))) as cursor:
         while (chunk := cursor.next()) is not None:
             sentences: list[str] = []
             for tag, record in zip(chunk.tags, chunk.records, strict=True):

@@ -6,8 +6,8 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from streamdata.core.keyed import make_key, permutation
-from streamdata.runtime.loader import checked_epoch
-from streamdata.runtime.sharding import Shard
+from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.loading.loader import checked_epoch
 
 
 class RankSampler(Sampler[int]):

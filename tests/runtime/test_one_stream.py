@@ -100,7 +100,7 @@ def other_chunk_sizes(items):
         "streamdata.transforms.shuffle.CHUNK_ITEMS": items,
         "streamdata.sources.files.LOCAL_BLOCK_BYTES": 97 * items,
         "streamdata.core.dense._LEAST_POOLED_LENGTH": items,
-        "streamdata.runtime.rounds.LANE_ROUND_TOKENS": 50 * items,
+        "streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS": 50 * items,
     }
     stack = ExitStack()
     for name, size in sizes.items():

@@ -13,13 +13,15 @@ LARGE = "x" * 50_000
 UNDER_A_CAP = """
 import resource, sys
 import psutil
+from streamdata.core.cursor import Cursor
 from streamdata.core.errors import StreamDataError
 from streamdata.pipeline import Pipeline
 
 cap = psutil.Process().memory_info().vms + (700 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for path in sys.argv[1:]:
-    cursor, records = Pipeline._from_source(path, {})._run.open(0, 0), 0
+    run = Pipeline._from_source(path, {})._run
+    cursor, records = Cursor(run.program.root, run.lane(0)), 0
     try:
         while (chunk := cursor.next()) is not None:
             records += len(chunk)

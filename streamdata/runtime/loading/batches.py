@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records
+from streamdata.core.collator import Arrays
 from streamdata.core.dense import Dense
 from streamdata.runtime.run import Run
-from streamdata.transforms.pack import Pad
 
 Batch = dict[str, Any]
 
@@ -20,16 +20,24 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "iub" else array.copy())
 
 
+def _is_padded(run: Run) -> bool:
+    return run.require_rows("loader").strategy == "pad"
+
+
+def _tensors(arrays: Arrays) -> Batch:
+    return {name: _tensor(array) for name, array in arrays.items()}
+
+
 def _row_fields(rows: Dense, run: Run) -> dict[str, np.ndarray]:
     fields = rows.with_labels
-    if isinstance(run.root, Pad):
-        fields["attention_mask"] = np.arange(run.root.length) < rows.lengths[:, None]
+    if _is_padded(run):
+        fields["attention_mask"] = np.arange(run.timeline.row_length) < rows.lengths[:, None]
     return fields
 
 
 def rows_at_once(run: Run) -> int:
     """How many to turn into tensors in one go: enough to spread the overhead, and few enough to stay in cache."""
-    return max(1, _TOKENS_AT_ONCE // run.packing.length) if run.packing else _ITEMS_AT_ONCE
+    return max(1, _TOKENS_AT_ONCE // run.program.rows.length) if run.program.rows else _ITEMS_AT_ONCE
 
 
 def as_items(content: Any, run: Run) -> list[Batch]:
@@ -37,19 +45,11 @@ def as_items(content: Any, run: Run) -> list[Batch]:
     if isinstance(content, Records):
         return content.records
     if isinstance(content, Documents):
-        return [_document(content.slice(i, i + 1)) for i in range(len(content))]
+        return [_tensors(run.root.collator.item(content.slice(i, i + 1))) for i in range(len(content))]
     fields = _row_fields(content, run)
     # Each row gets memory of its own, so that keeping one does not keep the others.
     tensors = ([_tensor(row) for row in array] for array in fields.values())
     return [dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)]
-
-
-def _document(content: Documents) -> Batch:
-    item = {name: _tensor(array) for name, array in content.tokens.items()}
-    if labels := content.classes:
-        item["attention_mask"] = torch.ones_like(item["input_ids"])
-        item |= {name: _tensor(array)[0] for name, array in labels.items()}
-    return item
 
 
 def as_batch(content: Any, run: Run) -> Batch:
@@ -57,19 +57,9 @@ def as_batch(content: Any, run: Run) -> Batch:
         columns = dict.fromkeys(name for record in content.records for name in record)
         return {name: [record.get(name) for record in content.records] for name in columns}
     if isinstance(content, Documents):
-        return _padded(content, run.padding_id)
-    longest = max(1, int(content.lengths.max())) if isinstance(run.root, Pad) else None
+        return _tensors(run.root.collator.batch(content, run.program.padding_id))
+    longest = max(1, int(content.lengths.max())) if _is_padded(run) else None
     return {name: _tensor(array[:, :longest]) for name, array in _row_fields(content, run).items()}
-
-
-def _padded(documents: Documents, padding_id: int) -> Batch:
-    filled = np.arange(documents.lengths.max()) < documents.lengths[:, None]
-    batch = {"attention_mask": _tensor(filled)}
-    for name, flat in documents.tokens.items():
-        array = np.full(filled.shape, {"input_ids": padding_id, "labels": IGNORED_LABEL}.get(name, 0), np.int64)
-        array[filled] = flat
-        batch[name] = torch.from_numpy(array)
-    return batch | {f"{name}s": _tensor(array) for name, array in documents.classes.items()}
 
 
 def without_padding(rows: Dense) -> Batch:

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ import numpy as np
 import xxhash
 
 from streamdata.core.dense import Dense
-from streamdata.core.errors import ConfigError, DataError
+from streamdata.core.errors import ConfigError, DataError, StorageError
 from streamdata.insertion.overwrite import Written
+from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import Run
-from streamdata.runtime.sharding import Shard
 
 FORMAT_VERSION = 1
 
@@ -52,24 +53,34 @@ class AuditLog:
     def __init__(self, folder: Path, run: Run, shard: Shard, epoch: int) -> None:
         self._run, self._shard = run, shard
         started = time.time_ns()
-        path = folder / f"{started}-rank{shard.rank}-{os.getpid()}.jsonl"
+        self._path = folder / f"{started}-rank{shard.rank}-{os.getpid()}.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("x", encoding="utf-8", buffering=1)  # by line: a killed job loses no batch
+            self._file = self._path.open("xb", buffering=0)  # a killed job loses no batch
         except OSError as error:
             raise ConfigError(f"audit: {folder} cannot be written ({error.strerror}). Choose another.") from None
         self._write({"streamdata_audit": FORMAT_VERSION, "started": started, "epoch": epoch, **shard.model_dump()})
 
     def record(self, first_row: int, rows: Dense, written: list[Written]) -> None:
         """`first_row` is rank 0's first row of this batch, counted within the run."""
-        first = self._run.first_row + first_row + self._shard.rank
+        first = self._run.timeline.first_row + first_row + self._shard.rank
         numbers = list(range(first, first + len(rows) * self._shard.world_size, self._shard.world_size))
         self._write(
             {"rows": numbers, "hashes": row_hashes(rows), "insertions": describe_insertions(self._run, written)}
         )
 
     def _write(self, entry: dict[str, Any]) -> None:
-        self._file.write(json.dumps({**entry, "check": _checksum(entry)}) + "\n")
+        line, whole = (json.dumps({**entry, "check": _checksum(entry)}) + "\n").encode(), self._file.tell()
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            with suppress(OSError), self._file:
+                self._file.truncate(whole) if whole else self._path.unlink()
+            raise StorageError(
+                f"audit: {self._path} cannot be written ({error.strerror}). Make room or choose another folder, "
+                "and resume from loader.state_dict(): no batch is lost."
+            ) from None
 
     def close(self) -> None:
         self._file.close()

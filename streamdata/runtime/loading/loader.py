@@ -1,7 +1,8 @@
 """The loader: batches from background workers, with a state as of the last batch handed out."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,16 @@ from pydantic import Field
 from streamdata.core.background import Prefetch
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.options import Options
-from streamdata.runtime import state as states
-from streamdata.runtime.audit import AuditLog
-from streamdata.runtime.counts import SourceStats, by_source
-from streamdata.runtime.feed import Feed, Place
-from streamdata.runtime.lanes import Position, Round
-from streamdata.runtime.preparing import LoaderOptions, prepared
-from streamdata.runtime.replay import replay
-from streamdata.runtime.rounds import threaded_rounds
+from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.replay import replay
+from streamdata.runtime.lanes.sharding import Shard, check_batch
+from streamdata.runtime.loading.audit import AuditLog
+from streamdata.runtime.loading.feed import open_feed
+from streamdata.runtime.loading.preparing import LoaderOptions, prepared
+from streamdata.runtime.loading.stats import SourceStats, by_source
 from streamdata.runtime.run import Run
-from streamdata.runtime.sharding import Shard, check_batch
-from streamdata.runtime.workers import worker_rounds
-from streamdata.transforms.pack import Pad
+from streamdata.runtime.states import resuming
+from streamdata.runtime.states.format import StateDict, combine
 
 _GROUPS_AHEAD = 2
 
@@ -45,15 +44,14 @@ class Loader:
 
     def __init__(self, run: Run, shard: Shard, epoch: int, options: LoaderOptions, group: Any = None) -> None:
         check_batch(run, shard.world_size, options.batch_size)
-        if options.audit is not None and run.packing is None:
-            raise ConfigError("loader: audit logs rows, and this stream has none. Add pack or pad.")
-        if options.padding_free and not (run.packing and (run.packing.isolate or isinstance(run.packing, Pad))):
+        rows = run.require_rows("loader: audit") if options.audit is not None else run.program.rows
+        if options.padding_free and not (rows and (rows.isolate or rows.strategy == "pad")):
             raise ConfigError("loader: padding_free needs rows of separate documents. Use pad, or pack(isolate=True).")
         run.prepare()
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.lanes(run.lanes)
-        self._start = Position(epoch)
-        self._place, self._running = Place.at(self._start), ExitStack()
+        self._start = self._position = Position(epoch)
+        self._running = ExitStack()
 
     @property
     def batch_size(self) -> int:
@@ -62,8 +60,12 @@ class Loader:
     @property
     def batches_per_step(self) -> int:
         """How many of this rank's batches make one step: the gradient accumulation that the layout needs."""
-        steps = self._run.steps
-        return steps.global_batch_size // (self._shard.world_size * self.batch_size) if steps else 1
+        return self._run.timeline.batch_size(self.step) // self._round if self._run.length else 1
+
+    @property
+    def _round(self) -> int:
+        """The rows in a batch of every rank."""
+        return self._shard.world_size * self.batch_size
 
     @property
     def epoch(self) -> int:
@@ -72,20 +74,19 @@ class Loader:
     @property
     def step(self) -> int:
         """The step that the next batch belongs to. Without `steps`, each batch is one."""
-        row = self._place.row
-        step = states.step_of(self._run, row)
-        return -(-row // (self._shard.world_size * self.batch_size)) if step is None else step
+        row = self._position.row
+        return self._run.timeline.step_of(row) if self._run.length else -(-row // self._round)
 
     def __len__(self) -> int:
-        if self._run.steps is None:
+        if (rows := self._run.timeline.rows) is None:
             raise TypeError("A stream without steps has no known length.")
-        return self._run.steps.rows // (self._shard.world_size * self.batch_size)
+        return rows // self._round
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        self._place, self._running = Place.at(self._start), ExitStack()
+        self._position, self._running = self._start, ExitStack()
         return self._batches(self._start, self._running)
 
     def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:
@@ -95,27 +96,22 @@ class Loader:
             audit = options.audit and AuditLog(Path(options.audit), run, shard, start.epoch)
             if audit:
                 running.enter_context(closing(audit))
-            feed = Feed(run, shard, start, running.enter_context(self._rounds(start)))
+            workers, depth, context = options.num_workers, options.prefetch_factor, options.multiprocessing_context
+            feed = running.enter_context(open_feed(run, shard, start, workers=workers, depth=depth, context=context))
             ahead = running.enter_context(closing(Prefetch(prepared(feed, run, options), _GROUPS_AHEAD)))
-            for content, written, place, batch in chain.from_iterable(ahead):
-                row, self._place = self._place.row, place
-                if content is None:
-                    break
-                if options.drop_last and len(content) < options.batch_size:
-                    run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
+            for content, written, position, batch in chain.from_iterable(ahead):
+                if content is None or (options.drop_last and len(content) < options.batch_size):
+                    if content is not None:
+                        run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
+                    self._position = position
                     continue
+                batch = self._finished(batch)
                 if audit:
-                    audit.record(row, content, written)
-                yield self._finished(batch)
+                    audit.record(self._position.row, content, written)
+                self._position = position  # last, so that a batch that fails on its way is not taken for handed out
+                yield batch
                 self._require_current(running)
         self._start = Position(start.epoch)
-
-    def _rounds(self, start: Position) -> AbstractContextManager[Iterator[Round]]:
-        run, shard, depth = self._run, self._shard, self._options.prefetch_factor
-        if workers := min(self._options.num_workers, len(self._lanes)):
-            context = self._options.multiprocessing_context
-            return worker_rounds(run, shard, start, workers=workers, depth=depth, context=context)
-        return threaded_rounds(run, shard, start, depth=depth)
 
     def _require_current(self, running: ExitStack) -> None:
         if self._running is not running:
@@ -136,20 +132,19 @@ class Loader:
 
     def seek(self, step: int) -> None:
         """Go to the start of a step without a state, by replaying this rank's lanes up to it."""
-        steps = self._run.steps
-        first, rows = (steps.step_offset, steps.global_batch_size) if steps else (0, 0)
+        first, end = self._run.timeline.first_step, self._run.timeline.end_step
         if isinstance(step, bool) or not isinstance(step, int) or step < first:
             raise StateError(f"seek({step!r}): give a whole number from {first} up, the run's first step.")
-        if steps and step > first + steps.num_steps:
-            raise StateError(f"seek({step}): the run ends at step {first + steps.num_steps}. Raise num_steps.")
-        row = (step - first) * (rows or self._shard.world_size * self.batch_size)
-        self._move(replay(self._run, self._lanes, self._position(), row))
+        if end is not None and step > end:
+            raise StateError(f"seek({step}): the run ends at step {end}. Raise num_steps.")
+        row = self._run.timeline.row_of(step) if self._run.length else step * self._round
+        self._move(replay(self._run, self._lanes, self._position, row))
 
-    def state_dict(self) -> states.StateDict:
+    def state_dict(self) -> StateDict:
         """This rank's place, as of the last batch handed out. It is JSON-safe and holds no data."""
-        return states.save(self._run, self._shard, self._position())
+        return resuming.save(self._run, self._shard, self._position)
 
-    def gather_state(self) -> states.StateDict:
+    def gather_state(self) -> StateDict:
         """The place of all ranks, which any layout can load. Every rank must call this after the same batch."""
         own = self.state_dict()
         if self._shard.world_size == 1:
@@ -163,21 +158,20 @@ class Loader:
             )
         gathered: list[Any] = [None] * dist.get_world_size(self._group)
         dist.all_gather_object(gathered, own, group=self._group)
-        return states.combine(gathered)
+        return combine(gathered)
 
-    def load_state_dict(self, state_dict: states.StateDict | list[states.StateDict]) -> None:
+    def load_state_dict(self, state_dict: StateDict | list[StateDict]) -> None:
         """Go on from a `state_dict()`, a `gather_state()`, or a list of every rank's `state_dict()`."""
-        self._run, position = states.load(self._run, self._shard, self.batch_size, state_dict)
-        self._run.prepare()
+        self._run, position = resuming.load(self._run, self._shard, self.batch_size, state_dict)
         self._move(position)
 
     def stats(self) -> SourceStats:
         """For each source, over this rank's lanes: `records` read, `delivered`, `tokens`, `passes` and `drops`."""
-        return by_source(self._run, self._place.counts(self._run.lanes), len(self._lanes))
-
-    def _position(self) -> Position:
-        return self._place.position(self._run.lanes)
+        run, position = self._run, self._position
+        if position.row and not position.blocks:  # a state has its counts only up to where it would start reading
+            position = self._position = replace(replay(run, self._lanes, position, position.row), given=position.given)
+        return by_source(run, position.counts(run.timeline), len(self._lanes))
 
     def _move(self, position: Position) -> None:
         self._running.close()
-        self._start, self._place, self._running = position, Place.at(position), ExitStack()
+        self._start, self._position, self._running = position, position, ExitStack()

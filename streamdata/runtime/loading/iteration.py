@@ -3,19 +3,20 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType
 
 from torch.utils.data import get_worker_info
 
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import Notices, launched_as
-from streamdata.runtime import state as states
-from streamdata.runtime.batches import Batch, as_items, rows_at_once
-from streamdata.runtime.feed import Feed, Place
-from streamdata.runtime.lanes import Position
-from streamdata.runtime.rounds import threaded_rounds
+from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.loading.batches import Batch, as_items, rows_at_once
+from streamdata.runtime.loading.feed import open_feed
 from streamdata.runtime.run import Run
-from streamdata.runtime.sharding import Shard
+from streamdata.runtime.states import resuming
+from streamdata.runtime.states.format import StateDict
 
 _SHARDING_WRAPPERS = {"IterableDatasetShard", "DataLoaderDispatcher", "DataLoaderShard"}
 _notices = Notices()
@@ -24,13 +25,11 @@ _notices = Notices()
 class StreamIterator:
     """Has `state_dict` and `load_state_dict`, so torchdata's StatefulDataLoader resumes it without replaying."""
 
-    _stretches: Iterator[tuple[deque[Batch], Place]] | None
-    _items: deque[Batch]
-    _place: Place  # after the last of the items
-
     def __init__(self, run: Run, shard: Shard, epoch: int, *, idle: bool = False) -> None:
         self._run, self._shard, self._idle = run, shard, idle
-        self._move(Position(epoch))
+        self._stretches: Iterator[tuple[deque[Batch], Position]] | None = None
+        self._items: deque[Batch] = deque()
+        self._position = Position(epoch)  # after the last of the items
 
     def __iter__(self) -> "StreamIterator":
         return self
@@ -39,31 +38,29 @@ class StreamIterator:
         if self._idle:
             raise StopIteration
         if not self._items:
-            self._stretches = self._stretches or _stretches(self._run, self._shard, self._place.start)
-            self._items, self._place = next(self._stretches)
+            # A generator that has raised is spent, and would pass for the end of the stream.
+            stretches, self._stretches = self._stretches or _stretches(self._run, self._shard, self._position), None
+            found = next(stretches, None)
+            self._stretches = stretches
+            if found is None:
+                raise StopIteration
+            self._items, self._position = found
         return self._items.popleft()
 
-    def state_dict(self) -> states.StateDict:
-        if self._idle:
-            return {}
-        place = self._place._replace(row=self._place.row - len(self._items) * self._shard.world_size)
-        return states.save(self._run, self._shard, place.position(self._run.lanes))
+    def state_dict(self) -> StateDict:
+        row = self._position.row - len(self._items) * self._shard.world_size
+        return {} if self._idle else resuming.save(self._run, self._shard, replace(self._position, row=row))
 
-    def load_state_dict(self, state_dict: states.StateDict) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if not self._idle:
-            self._run, start = states.load(self._run, self._shard, 1, state_dict)
-            self._move(start)
-
-    def _move(self, start: Position) -> None:
-        self._stretches, self._items, self._place = None, deque(), Place.at(start)
+            self._run, self._position = resuming.load(self._run, self._shard, 1, state_dict)
+            self._stretches, self._items = None, deque()
 
 
-def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Place]]:
-    run.prepare()
-    with threaded_rounds(run, shard, start) as rounds:
-        feed = Feed(run, shard, start, rounds)
+def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Position]]:
+    with open_feed(run, shard, start) as feed:
         while (content := feed.take_from_one_round(rows_at_once(run))) is not None:
-            yield deque(as_items(content, run)), feed.place
+            yield deque(as_items(content, run)), feed.position
 
 
 def iterate(run: Run, shard: Shard | None, epoch: int, *, sent_by_accelerate: bool) -> StreamIterator:

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable, Iterator
 from multiprocessing.context import BaseContext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from pydantic import Field, InstanceOf
 
+from streamdata.core.dense import Dense
 from streamdata.core.options import Options
 from streamdata.insertion.overwrite import Written
-from streamdata.runtime.batches import as_batch, as_items, rows_at_once, without_padding
-from streamdata.runtime.feed import Feed, Place
+from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.loading.batches import as_batch, as_items, rows_at_once, without_padding
+from streamdata.runtime.loading.feed import Feed
 from streamdata.runtime.run import Run
 
 
@@ -26,10 +28,21 @@ class LoaderOptions(Options):
     multiprocessing_context: Literal["fork", "spawn", "forkserver"] | InstanceOf[BaseContext] | None = None
 
 
+class LoaderKeywords(TypedDict, total=False):
+    num_workers: int
+    prefetch_factor: int
+    pin_memory: bool
+    drop_last: bool
+    padding_free: bool
+    collate_fn: Callable[[list[Any]], Any] | None
+    audit: str | os.PathLike[str] | None
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | BaseContext | None
+
+
 class Prepared(NamedTuple):
-    content: Any  # None after the last batch, where the place has the final counts
+    content: Any  # None after the last batch, where the position has the final counts
     written: list[Written]
-    place: Place
+    position: Position
     batch: Any  # for a `collate_fn`, its items
 
 
@@ -41,9 +54,9 @@ def prepared(feed: Feed, run: Run, options: LoaderOptions) -> Iterator[list[Prep
         if options.collate_fn is not None:
             batch: Any = as_items(content, run)
         else:
-            batch = without_padding(content) if options.padding_free else as_batch(content, run)
-        group.append(Prepared(content, feed.written, feed.place, batch))
+            batch = without_padding(cast(Dense, content)) if options.padding_free else as_batch(content, run)
+        group.append(Prepared(content, feed.written, feed.position, batch))
         if len(group) == most or feed.in_hand < size:
             yield group
             group = []
-    yield [Prepared(None, [], feed.place, None)]
+    yield [Prepared(None, [], feed.position, None)]

@@ -15,53 +15,37 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from streamdata.core.errors import ConfigError, StreamDataError, first_line
 from streamdata.core.keyed import make_key
 from streamdata.core.log import hold_warnings
-from streamdata.runtime.lanes import Position, Round
-from streamdata.runtime.link import packed, receive
-from streamdata.runtime.rounds import merged, threaded_rounds, threads_for
-from streamdata.runtime.run import Run
-from streamdata.runtime.sharding import Shard
+from streamdata.runtime.lanes.blocks import Round
+from streamdata.runtime.lanes.link import packed, receive
+from streamdata.runtime.lanes.rounds import Job, merged, threaded_rounds
 
 _DYING_SECONDS = 2
 
 
-class _Job(NamedTuple):
-    run: Run
-    shard: Shard
-    position: Position
-    lanes: list[int]
-    threads: int
-    depth: int
-
-
 @contextmanager
-def worker_rounds(
-    run: Run, shard: Shard, position: Position, *, workers: int, depth: int, context: Any
-) -> Iterator[Iterator[Round]]:
+def worker_rounds(job: Job, workers: int, context: Any) -> Iterator[Iterator[Round]]:
     """The rank's rounds, which any one thread may read. Leaving the block ends the workers at once."""
     if multiprocessing.current_process().daemon:
         raise ConfigError("loader: this process is itself a worker, and cannot start any. Use num_workers=0.")
     context = multiprocessing.get_context(context) if context is None or isinstance(context, str) else context
-    lanes = shard.lanes(run.lanes)
+    workers = min(workers, len(job.lanes))
     with ExitStack() as stack:
-        groups = []
-        for own in (lanes[number::workers] for number in range(workers)):
-            job = _Job(run, shard, position, own, threads_for(len(own), workers), depth)
-            groups.append(stack.enter_context(closing(_Worker(context, job))).rounds())
+        jobs = (job._replace(lanes=job.lanes[number::workers], processes=workers) for number in range(workers))
+        groups = [stack.enter_context(closing(_Worker(context, own))).rounds() for own in jobs]
         yield merged(groups)
 
 
 class _Worker:
     """A process, as the training process sees it."""
 
-    def __init__(self, context: Any, job: _Job) -> None:
+    def __init__(self, context: Any, job: Job) -> None:
         self._link, far = socket.socketpair()
         self._link.settimeout(None)  # whatever `socket.setdefaulttimeout` says
         self._process = context.Process(target=_work, args=(far, job), name="streamdata", daemon=True)
@@ -114,11 +98,11 @@ def _end_workers() -> None:
         worker.close()
 
 
-def _work(link: socket.socket, job: _Job) -> None:
+def _work(link: socket.socket, job: Job) -> None:
     link.settimeout(None)
     if hasattr(os, "register_at_fork"):  # a helper that a user's function forks must not hide this process's death
         os.register_at_fork(after_in_child=link.close)
-    _settle_in(make_key(job.run.seed, job.position.epoch, job.lanes[0]))
+    _settle_in(make_key(job.run.seed, job.start.epoch, job.lanes[0]))
     with suppress(ConnectionError):
         for message in _messages(job):
             for part in message:
@@ -130,13 +114,15 @@ def _settle_in(seed: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that it set, to save a checkpoint say, must not run here
     faulthandler.enable(file=2)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    torch.set_num_threads(1)  # a thread pool does not survive a fork
-    for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        set_seed(seed % (1 << 32))  # or all workers would draw the same numbers
+    random.seed(seed := seed % (1 << 32))  # or all workers would draw the same numbers
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):  # the command line runs without it
+        torch.set_num_threads(1)  # a thread pool does not survive a fork
+        torch.default_generator.manual_seed(seed)
     gc.freeze()  # or the collector would touch, and so copy, every object of the parent
 
 
-def _messages(job: _Job) -> Iterator[list[memoryview]]:
+def _messages(job: Job) -> Iterator[list[memoryview]]:
     """Rounds, and then None or an error, each with the warnings that came before it."""
     held = hold_warnings()
 
@@ -145,9 +131,7 @@ def _messages(job: _Job) -> Iterator[list[memoryview]]:
 
     last: Exception | None = None
     try:
-        with threaded_rounds(
-            job.run, job.shard, job.position, job.lanes, threads=job.threads, depth=job.depth
-        ) as rounds:
+        with threaded_rounds(job) as rounds:
             yield from map(with_warnings, rounds)
     except Exception as error:
         last = _portable(error)

@@ -35,20 +35,20 @@ def repeated_work(lanes: int, world_size: int) -> int:
 
 
 def check_batch(run: Run, world_size: int, batch_size: int = 1) -> None:
-    if run.steps and run.steps.global_batch_size % (world_size * batch_size):
+    if run.length and run.length.global_batch_size % (world_size * batch_size):
         layout = f"{world_size} rank(s)" + (f" with batches of {batch_size}" if batch_size > 1 else "")
         raise ConfigError(
-            f"{layout} do not divide the global batch size of {run.steps.global_batch_size}, so steps would mix. "
+            f"{layout} do not divide the global batch size of {run.length.global_batch_size}, so steps would mix. "
             "Choose a world size and batch_size whose product divides it."
         )
 
 
-def check_layout(run: Run, shard: Shard) -> None:
+def check_shard(run: Run, shard: Shard) -> None:
     check_batch(run, shard.world_size)
     if shard.tail == "pad" and run.root.kind == "records":
         raise ConfigError("shard: tail='pad' adds rows without labels, so it needs tokens. Use 'repeat' or 'drop'.")
     times = repeated_work(run.lanes, shard.world_size)
-    if times > 1 and run.steps and shard.rank == 0:
+    if times > 1 and run.length and shard.rank == 0:
         run.notices.warn(
             f"With {run.lanes} lanes on {shard.world_size} ranks, the data is read and tokenized {times} times over. "
             f"The rows are right. A new run with lanes={math.lcm(run.lanes, shard.world_size)}, or any multiple of "

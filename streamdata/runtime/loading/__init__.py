@@ -1,0 +1,1 @@
+"""Puts blocks back in order, and hands them out as batches."""

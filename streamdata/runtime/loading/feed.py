@@ -1,0 +1,78 @@
+"""Puts the lanes' blocks back in order, and knows at every row where each lane stands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.chunks import Chunk, join, pool
+from streamdata.insertion.overwrite import Written
+from streamdata.runtime.lanes.blocks import Position, Round
+from streamdata.runtime.lanes.rounds import Job, threaded_rounds
+from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.workers import worker_rounds
+from streamdata.runtime.run import Run
+
+
+class Feed:
+    """One rank's rows from a position on."""
+
+    def __init__(self, job: Job, rounds: Iterator[Round]) -> None:
+        self._job, self._rounds, self._row = job, rounds, job.start.row
+        self._blocks: Round = []
+        self._rows: Any = None  # of the round in hand, lane after lane
+        self._order = np.zeros(0, dtype=np.int64)
+        self._used = 0
+        self._written: dict[int, list[Written]] = {}  # by the index of their row in the round
+        self.written: list[Written] = []  # into the rows last taken
+
+    @property
+    def position(self) -> Position:
+        """After the last row taken. Until the run moves on, the lanes of other ranks are carried along."""
+        start = self._job.start
+        return Position(start.epoch, self._row, start.given if self._row == start.row else {}, self._blocks)
+
+    @property
+    def in_hand(self) -> int:
+        """How many rows can be taken without waiting for another round."""
+        return len(self._order) - self._used
+
+    def take(self, count: int) -> Chunk | None:
+        """The next `count` rows, fewer at the end, and then None."""
+        parts: list[Chunk] = []
+        taken, self.written = 0, []
+        while taken < count and (self.in_hand or self._load()):
+            stop = min(len(self._order), self._used + count - taken)
+            parts.append(self._rows.pick(self._order[self._used : stop]))
+            if self._written:
+                self.written += [one for index in range(self._used, stop) for one in self._written.get(index, ())]
+            taken, self._used = taken + stop - self._used, stop
+        self._row += taken * self._job.shard.world_size
+        return join(parts) if parts else None
+
+    def take_from_one_round(self, most: int) -> Chunk | None:
+        return self.take(min(most, self.in_hand)) if self.in_hand or self._load() else None
+
+    def _load(self) -> bool:
+        for blocks in self._rounds:
+            self._blocks = [block._replace(content=None) for block in blocks]
+            if filled := [block for block in blocks if block.content is not None]:
+                numbers = np.concatenate([block.numbers for block in filled])
+                self._rows, self._order, self._used = pool([block.content for block in filled]), np.argsort(numbers), 0
+                self._written, first = {}, int(numbers.min()) + self._job.run.timeline.first_row
+                for one in (one for block in filled for one in block.written):
+                    self._written.setdefault((one.row - first) // self._job.shard.world_size, []).append(one)
+                return True
+        return False
+
+
+@contextmanager
+def open_feed(
+    run: Run, shard: Shard, start: Position, *, workers: int = 0, depth: int = 2, context: Any = None
+) -> Iterator[Feed]:
+    """Starts the rank's lanes, on threads or in `workers` processes. Leaving the block stops them."""
+    run.prepare()
+    job = Job(run, shard, start, shard.lanes(run.lanes), depth)
+    with worker_rounds(job, workers, context) if workers else threaded_rounds(job) as rounds:
+        yield Feed(job, rounds)

@@ -1,0 +1,1 @@
+"""Compiles the stages that the user wrote into the program that runs."""

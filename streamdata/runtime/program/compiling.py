@@ -1,0 +1,106 @@
+"""`compile`: the tree that runs, and all that later code needs to know about it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Literal, NamedTuple
+
+from streamdata.core.chunks import Rows
+from streamdata.core.dense import Dense
+from streamdata.core.errors import ConfigError
+from streamdata.core.stage import Stage
+from streamdata.core.timeline import Timeline
+from streamdata.runtime.program import rewriting
+from streamdata.runtime.program.length import Steps
+from streamdata.sources.source import Source
+from streamdata.tokenization.base import Tokenizer
+from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.mixes import tokenizers_in
+from streamdata.transforms.pack import BEST_FIT_WINDOW_ROWS, BestFit, MakeRows, Pack, Pad
+from streamdata.transforms.weighted import Clock, Weighted
+
+
+class RowShape(NamedTuple):
+    length: int
+    strategy: Literal["concat", "best_fit", "pad"]
+    isolate: bool
+    padding_id: int
+
+    @property
+    def rows_ahead(self) -> int:
+        """How many rows' documents a lane may have drawn beyond those that it has given."""
+        return BEST_FIT_WINDOW_ROWS if self.strategy == "best_fit" else 0
+
+    def padded(self, rows: Rows) -> Dense:
+        return Dense.of(rows, self.length, self.padding_id, isolate=self.isolate)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    root: Stage
+    sources: list[Source]  # by their numbers, in the order in which the user's tree has them
+    tokenizer: Tokenizer | None
+    rows: RowShape | None
+    timeline: Timeline
+    mix: Weighted | None  # in the user's tree, the one that feeds the rows directly, and so can follow a schedule
+
+    @property
+    def padding_id(self) -> int:
+        return self.tokenizer.padding_id if self.tokenizer else 0
+
+
+def compile(root: Stage, length: Steps | None) -> Program:
+    tokenizer = next(iter(tokenizers_in(root)), None)
+    rows = _shape_of(root, tokenizer.padding_id if tokenizer else 0)
+    timeline = Timeline(rows.length if rows else 1)
+    mix = rewriting.outermost_mix(root) if length else None
+    if length:
+        sizes, first = ((0, length.global_batch_size),), length.step_offset
+        timeline = Timeline(timeline.row_length, length.lanes, sizes, first, first + length.num_steps)
+    if any(isinstance(s, Weighted) and s is not mix and len(s.options.phases()) > 1 for s in root.walk()):
+        raise ConfigError(
+            "interleave: a weight schedule needs steps (in YAML, training), and belongs on the outermost "
+            "mix, with no take, sample or multiply after it."
+        )
+    if mix:
+        in_tokens = rows is not None and rows.strategy != "pad"
+        starts = [
+            timeline.lane_share(step, timeline.row_length if in_tokens else 1) for step, _ in mix.options.phases()
+        ]
+        root = _with_clock(root, mix, Clock("tokens" if in_tokens else "documents", starts))
+    root = _numbered(root)
+    sources = [stage for stage in root.walk() if isinstance(stage, Source)]
+    return Program(
+        rewriting.endless(root) if length else rewriting.finite(root), sources, tokenizer, rows, timeline, mix
+    )
+
+
+def _shape_of(root: Stage, padding_id: int) -> RowShape | None:
+    if not isinstance(root, MakeRows):
+        return None
+    strategy: dict[type, Literal["concat", "best_fit", "pad"]] = {Pack: "concat", BestFit: "best_fit", Pad: "pad"}
+    return RowShape(root.length, strategy[type(root)], getattr(root.options, "isolate", False), padding_id)
+
+
+def _with_clock(stage: Stage, mix: Weighted, clock: Clock) -> Stage:
+    if stage is mix:
+        return replace(mix, clock=clock)
+    return stage.with_inputs(_with_clock(stage.inputs["input"], mix, clock))
+
+
+def _numbered(root: Stage) -> Stage:
+    """Give each source its number, and its name in the mix; the whole path of names where two would be alike."""
+
+    def paths(stage: Stage, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        if isinstance(stage, Source):
+            yield above or (stage.label,)
+        for name, inner in stage.inputs.items():
+            yield from paths(inner, (*above, name) if isinstance(stage, Interleave) else above)
+
+    found, numbers = list(paths(root, ())), count()
+    uses = Counter(path[-1] for path in found)
+    labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
+    return root.rewrite(
+        lambda s: replace(s, number=(n := next(numbers)), label=labels[n]) if isinstance(s, Source) else s
+    )

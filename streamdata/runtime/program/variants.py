@@ -1,0 +1,88 @@
+"""Other streams that are made from a user's tree: to validate on, to measure, to export and to resume."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streamdata.core.chunks import Documents, Records
+from streamdata.core.cursor import Scope
+from streamdata.core.errors import ConfigError
+from streamdata.core.log import warn
+from streamdata.core.stage import Stage
+from streamdata.sources.source import Source
+from streamdata.transforms.fit import Fit
+from streamdata.transforms.holdout import Holdout
+from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.multiply import Multiply
+from streamdata.transforms.pack import MakeRows, Pack
+from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
+from streamdata.transforms.tokenize import Encode, Tokenize
+from streamdata.transforms.weighted import Weighted
+
+
+def withheld(stage: Stage, below_holdout: bool = False) -> Stage | None:
+    """The tree of the records that `holdout` keeps back, each once; None if nothing here is withheld."""
+    if isinstance(stage, Source):
+        return stage if below_holdout else None
+    below_holdout |= isinstance(stage, Holdout)
+    kept = {name: found for name, inner in stage.inputs.items() if (found := withheld(inner, below_holdout))}
+    if not kept or isinstance(stage, Multiply):
+        return kept.get("input")
+    if isinstance(stage, Interleave):
+        return Interleave(tuple(kept), tuple(kept.values()))
+    return (replace(stage, withheld=True) if isinstance(stage, Holdout) else stage).with_inputs(*kept.values())
+
+
+def to_measure(root: Stage, *, without_weights: bool) -> Stage:
+    def plain(stage: Stage) -> Stage:
+        if isinstance(stage, Weighted) and without_weights:
+            return Interleave(stage.names, stage.streams)
+        # Units in seeded order make a fair sample; a window would only read further ahead.
+        return replace(stage, options=ShuffleOptions(buffer=1 << 8)) if isinstance(stage, Shuffle) else stage
+
+    return (root.input if isinstance(root, Pack) else root).rewrite(plain)
+
+
+def weighted_mix(stage: Stage) -> Weighted | None:
+    return stage if isinstance(stage, Weighted) else None
+
+
+@dataclass(frozen=True, eq=False)
+class _KeepingRecords(Tokenize):
+    """Each document carries its record as the value `record`."""
+
+    def columns_needed(self, later: frozenset[str] | None) -> None:
+        return None
+
+    def apply(self, chunk: Records, scope: Scope) -> Documents:
+        documents = super().apply(chunk, scope)
+        by_tag = {tag.tobytes(): record for tag, record in zip(chunk.tags, chunk.records, strict=True)}
+        records = np.array([by_tag[tag.tobytes()] for tag in documents.tags], dtype=object)
+        return replace(documents, values={"record": records})
+
+
+def cut_before(root: Stage, before: str) -> Stage:
+    """The stream as it stands before `pack`, or before tokenizing."""
+    counts_tokens = any(isinstance(stage, Weighted) and stage.options.by == "tokens" for stage in root.walk())
+
+    def cut(stage: Stage) -> Stage:
+        if isinstance(stage, Weighted) and len(phases := stage.options.phases()) > 1:
+            warn("export: before packing there are no steps, so the mix keeps the weights of step 0.")
+            weights = dict(zip(stage.names, phases[0][1], strict=True))
+            return replace(stage, options=stage.options.model_copy(update={"weights": weights}))
+        if isinstance(stage, Encode) and before != "pack" and counts_tokens:
+            if not isinstance(stage, Tokenize):
+                raise ConfigError(f"export: a mix by tokens has no order before {stage.name}. Use --before pack.")
+            return _KeepingRecords(**vars(stage))
+        cut_off = isinstance(stage, MakeRows | Fit) or (isinstance(stage, Encode) and before != "pack")
+        return stage.inputs["input"] if cut_off else stage
+
+    return root.rewrite(cut)
+
+
+def at_commits(root: Stage, commits: list[dict[str, str]]) -> Stage:
+    """Each Hub source at the commits given for it, in the order of the sources."""
+    wanted = iter(commits)
+    return root.rewrite(
+        lambda s: replace(s, location=s.location.at_commits(next(wanted))) if isinstance(s, Source) else s
+    )

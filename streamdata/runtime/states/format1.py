@@ -1,0 +1,67 @@
+"""Translates the states of format 1, in which each stage kept a list of its own values and its inputs' states."""
+
+import json
+from typing import Any, cast
+
+from streamdata.core.counts import Count, FrozenCounts, What
+from streamdata.core.cursor import Saved
+from streamdata.core.stage import Stage, State
+from streamdata.runtime.lanes.runner import LaneState
+from streamdata.runtime.program.fingerprint import Facts
+from streamdata.sources.reader import ReaderState
+from streamdata.sources.source import Source
+from streamdata.transforms.cycle import Cycle, CycleState
+from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.multiply import Multiply, MultiplyState
+from streamdata.transforms.pack import BestFit, Pack, PackState
+from streamdata.transforms.shuffle import Shuffle, WindowState
+from streamdata.transforms.take import Take, TakeState
+from streamdata.transforms.weighted import Weighted, WeightedState
+
+
+def fingerprint(facts: Facts) -> Facts:
+    return {key: value for key, value in facts.items() if not key.endswith("source.on_error")}
+
+
+def lane_state(text: str, root: Stage) -> LaneState:
+    row, state, delivered = json.loads(text)
+    return LaneState(row, _saved(root, state or {}), _counts(delivered))
+
+
+def _counts(counts: dict[str, float]) -> FrozenCounts:
+    split = ((key.split(":", 2), amount) for key, amount in counts.items())
+    return tuple((Count(int(source), cast(What, what), *reason), amount) for (source, what, *reason), amount in split)
+
+
+def _saved(stage: Stage | None, state: dict[str, Any]) -> Saved:
+    """A stage of None is a source's reader."""
+    own, inputs = _anchor(stage, state["anchor"]) if "anchor" in state else (None, {})
+    return Saved(own, inputs, state.get("skip", 0), _counts(state.get("counts", {})), state.get("ended", False))
+
+
+def _anchor(stage: Stage | None, anchor: Any) -> tuple[State | None, dict[str, Saved]]:
+    def named(mix: Interleave, states: list[Any]) -> dict[str, Saved]:
+        return {name: _saved(inner, state) for (name, inner), state in zip(mix.inputs.items(), states, strict=True)}
+
+    match stage:
+        case None:
+            return ReaderState(*anchor), {}
+        case Source():
+            return None, {str(number): _saved(None, state) for number, state in enumerate(anchor)}
+        case Weighted():
+            given, used_up, reached = (tuple(anchor.get(key, ())) for key in ("given", "used_up", "reached"))
+            own = WeightedState(given, anchor["since"], anchor["elapsed"], used_up, reached)
+            return own, named(stage, anchor["inputs"])
+        case Interleave():
+            return None, named(stage, anchor)
+        case Take():
+            return TakeState(anchor[1]), {"input": _saved(stage.candidates(), anchor[0])}
+        case Pack():
+            return PackState(anchor[1]), {"input": _saved(stage.input, anchor[0])}
+        case Cycle():
+            return CycleState(anchor[0], anchor[2]), {"input": _saved(stage.input, anchor[1])}
+        case Multiply():
+            return MultiplyState(anchor[0]), {"input": _saved(stage.input, anchor[1])}
+        case Shuffle() | BestFit():
+            return WindowState(anchor[0]), {"input": _saved(stage.input, anchor[1])}
+    return None, {"input": _saved(stage.inputs["input"], anchor)}

@@ -1,0 +1,33 @@
+"""The options of `source`, as editors and type checkers see them. `SourceOptions` checks and describes them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from streamdata.sources.options import Format
+
+
+class SourceKeywords(TypedDict, total=False):
+    format: Format | None
+    records: str | None
+    members: str | None
+    columns: Sequence[str] | None
+    filters: Sequence[Sequence[Any]] | None
+    sample_by: Literal["line", "paragraph", "file"]
+    encoding: str | None
+    delimiter: str | None
+    quoting: bool
+    skip_rows: int
+    dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
+    column: str | None
+    tokenizer: Any
+    config: str | None
+    split: str | None
+    revision: str | None
+    token: str | bool | None
+    storage_options: Mapping[str, Any]
+    patience: float
+    timeout: float
+    on_error: Literal["raise", "skip"]
+    max_errors: int
+    max_record_bytes: int
+    max_expansion: int
