@@ -1,6 +1,7 @@
 """Turns content into UTF-8 with plain line ends."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -9,23 +10,15 @@ from streamdata.sources.formats.base import UnreadableError
 from streamdata.sources.formats.content import Content
 from streamdata.sources.options import SourceOptions
 
+_WITH_A_MARK = {"utf-8-sig", "utf-16", "utf-32"}
+
 
 def encoding_of(head: bytes, options: SourceOptions) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    if options.encoding:
-        return options.encoding.removesuffix("-sig")
-    unmarked = {
-        "utf-32-le": rb"([\t-~]\0\0\0){2}",
-        "utf-32-be": rb"(\0\0\0[\t-~]){2}",
-        "utf-16-le": rb"([\t-~]\0){2}",
-        "utf-16-be": rb"(\0[\t-~]){2}",
-    }
-    return next((name for name, start in unmarked.items() if re.match(start, head)), "utf-8")
+    found = json.detect_encoding(head)
+    if found in _WITH_A_MARK or options.encoding:
+        return (found if found in _WITH_A_MARK else str(options.encoding)).removesuffix("-sig")
+    # That call takes the data to begin with ASCII, as JSON does. Binary data must not pass for UTF-16.
+    return found if re.match("[\t-~]{2}", head[:8].decode(found, errors="replace")) else "utf-8"
 
 
 def ends_lines_with_cr(head: bytes) -> bool:
