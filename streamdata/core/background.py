@@ -6,16 +6,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
 from typing import Generic, TypeVar
 
 from streamdata.core.cursor import Stopped
 
 T = TypeVar("T")
-U = TypeVar("U")
 
-_EXIT_GRACE_SECONDS = 3.0
+EXIT_GRACE_SECONDS = 3.0
+
+this_thread = threading.local()  # a background thread has `stopped`, which is set when its work is no longer wanted
 
 
 class _Producer(threading.Thread, Generic[T]):
@@ -30,6 +30,7 @@ class _Producer(threading.Thread, Generic[T]):
         self.owner = os.getpid()
 
     def run(self) -> None:
+        this_thread.stopped = self.stopped
         try:
             for item in self._items:
                 with self.changed:
@@ -86,40 +87,11 @@ class Prefetch(Generic[T]):
     __del__ = close
 
 
-def flat_ahead(
-    work: Callable[[T], Iterator[U]], tasks: Iterable[T], width: int, depth: int = 1
-) -> Generator[U, None, None]:
-    """The items of `work(task)` for each task in turn, while the next `width` tasks are already under way."""
-    if width == 0:
-        for task in tasks:
-            yield from work(task)
-        return
-    running: deque[Prefetch[U]] = deque()
-    pending, failure = iter(tasks), None
-    try:
-        while True:
-            try:
-                while failure is None and len(running) <= width:
-                    running.append(Prefetch(work(next(pending)), depth))
-            except Exception as error:
-                failure = error
-            if not running:
-                break
-            with closing(running.popleft()) as items:
-                yield from items
-    finally:
-        for waiting in running:
-            waiting.close()
-    if failure is not None and not isinstance(failure, StopIteration):
-        raise failure
-
-
 def pause(seconds: float) -> None:
     """Sleep, but give up at once on a background thread whose consumer has gone."""
-    thread = threading.current_thread()
-    if not isinstance(thread, _Producer):
+    if (stopped := getattr(this_thread, "stopped", None)) is None:
         time.sleep(seconds)
-    elif thread.stopped.wait(seconds):
+    elif stopped.wait(seconds):
         raise Stopped
 
 
@@ -133,7 +105,7 @@ def _stop_producers() -> None:
     producers = list(_producers)
     for producer in producers:
         producer.stop()
-    deadline = time.monotonic() + _EXIT_GRACE_SECONDS
+    deadline = time.monotonic() + EXIT_GRACE_SECONDS
     for producer in producers:
         if producer.is_alive():
             producer.join(max(0.0, deadline - time.monotonic()))

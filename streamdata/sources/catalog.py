@@ -15,9 +15,11 @@ from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.formats.base import Layout, Reading
 from streamdata.sources.formats.detect import open_layout
+from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
 from streamdata.sources.schema_nulls import SchemaNulls
+from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announce
 from streamdata.sources.stores.base import Entry, Store
 
 _OPEN_LAYOUTS = 64
@@ -34,6 +36,10 @@ class Catalog(ABC):
 
     @abstractmethod
     def open(self, part: int) -> Layout: ...
+
+    def expect(self, part: int, start: float, stop: float) -> Span | None:
+        """Says that this fraction of a part is to be read in order, for as long as the result is kept."""
+        return None
 
     @abstractmethod
     def show(self, part: int) -> str: ...
@@ -82,6 +88,13 @@ class FileCatalog(Catalog):
             if not slot:
                 slot.append(open_layout(OpenFile(*self._files[part]), self._reading))
             return slot[0]
+
+    def expect(self, part: int, start: float, stop: float) -> Span | None:
+        store, entry = self._files[part]
+        # The members of an archive are read in the order of their names.
+        if not store.remote or entry.size <= SHORTEST_SPAN_BYTES or format_named(self.show(part)) == "zip":
+            return None
+        return announce(store, entry, round(start * entry.size), round(stop * entry.size))
 
     def show(self, part: int) -> str:
         store, entry = self._files[part]

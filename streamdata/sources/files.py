@@ -1,10 +1,12 @@
 """One listed file, as the formats read it: by ranges, in blocks, or as a file object."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from streamdata.core.background import flat_ahead
+from streamdata.sources.formats.names import format_named
+from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announced
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import DeniedError
 
@@ -24,7 +26,10 @@ class OpenFile:
         self.remote = store.remote
         self.block_bytes = REMOTE_BLOCK_BYTES if store.remote else LOCAL_BLOCK_BYTES
         whole = store.remote and self.size <= SMALL_FILE_BYTES
-        self._start = store.read(entry, 0, self.size if whole else HEAD_BYTES)
+        by_footer = format_named(self.shown) in {"parquet", "arrow"}  # which says what parts are wanted
+        span = announced(entry, 0, self.size) if store.remote and not by_footer else None
+        self._start = b""
+        self._start = self.read_from(span, 0, self.size if whole else HEAD_BYTES)
         self.head = self._start[:HEAD_BYTES]
 
     def beside(self, ending: str, other_ending: str) -> "OpenFile | None":
@@ -37,30 +42,42 @@ class OpenFile:
         return OpenFile(self._store, entry) if entry else None
 
     def read(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        if stop <= len(self._start):
+        return self.read_from(announced(self._entry, start, min(stop, self.size)) if self.remote else None, start, stop)
+
+    def read_from(self, span: Span | None, start: int, stop: int) -> bytes:
+        stop, held = min(stop, self.size), len(self._start)
+        if stop <= held:
             return self._start[start:stop]
-        if start < len(self._start):
-            return self._start[start:] + self._store.read(self._entry, len(self._start), stop)
-        return self._store.read(self._entry, start, stop)
+        fetch = span.read if span else partial(self._store.read, self._entry)
+        return self._start[start:] + fetch(max(start, held), stop)
+
+    def span(self, start: int, stop: int) -> Span | None:
+        """For reading these bytes in order, where that saves requests."""
+        worth_it = self.remote and stop - start > SHORTEST_SPAN_BYTES
+        return Span(self._store, self._entry, max(start, len(self._start)), stop) if worth_it else None
 
     def blocks(self, start: int, stop: int) -> Iterator[bytes]:
         stop = min(stop, self.size)
+        span = (announced(self._entry, start, stop) or self.span(start, stop)) if self.remote else None
         count = max(1, round((stop - start) / self.block_bytes))
-        edges = [start + (stop - start) * i // count for i in range(count + 1)]
-
-        def block(i: int) -> Iterator[bytes]:
-            yield self.read(edges[i], edges[i + 1])
-
-        return flat_ahead(block, range(count * (stop > start)), width=1 if self.remote and count > 1 else 0)
+        for i in range(count * (stop > start)):
+            yield self.read_from(span, start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
 
 
 class Seekable(io.RawIOBase):
-    """A file object over an `OpenFile`. Reads within `start:stop` are served by a single request."""
+    """A file object over an `OpenFile`.
 
-    def __init__(self, file: OpenFile, start: int = 0, stop: int = 0) -> None:
+    Reads within `start:stop` are served by a single request, which with `onward` may take in what follows.
+    Each of `runs` is a stretch that will be read from its start to its end.
+    """
+
+    def __init__(
+        self, file: OpenFile, start: int = 0, stop: int = 0, runs: Iterable[tuple[int, int]] = (), onward: bool = False
+    ) -> None:
         self._file, self._position = file, 0
-        self._held_from, self._held = start, file.read(start, stop) if stop > start else b""
+        read = file.read if onward else partial(file.read_from, None)
+        self._held_from, self._held = start, read(start, stop) if stop > start else b""
+        self._spans = [span for run in runs if (span := file.span(*run))]
 
     def readable(self) -> bool:
         return True
@@ -84,7 +101,8 @@ class Seekable(io.RawIOBase):
         if self._held_from <= start and stop <= self._held_from + len(self._held):
             data = self._held[start - self._held_from : stop - self._held_from]
         else:
-            data = self._file.read(start, stop)
+            span = next((span for span in self._spans if span.start < stop <= span.stop), None)
+            data = self._file.read_from(span, start, stop)
         self._position += len(data)
         return data
 

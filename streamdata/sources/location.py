@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
-from streamdata.core.background import flat_ahead
+from streamdata.core.ahead import flat_ahead
 from streamdata.core.errors import ConfigError
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog

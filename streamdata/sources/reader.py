@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdata.core.background import Prefetch, flat_ahead
+from streamdata.core.ahead import Ahead, flat_ahead
 from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, pick_tags
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError, StateError
@@ -22,6 +22,7 @@ from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
 
 _UNITS_IN_FLIGHT = 16  # from remote storage, over all lanes, when the files are read in order
+_BYTES_OPENED_AHEAD = 16 << 20  # a small file is fetched whole when it is opened
 
 
 class _Visit(NamedTuple):
@@ -33,6 +34,7 @@ class _Visit(NamedTuple):
     group: int  # the unit's identity in tags
     begins: float  # as a fraction of the whole list
     lasts: float
+    span: object  # keeps the file's reads large
 
 
 class ReaderState(State, frozen=True):
@@ -72,9 +74,9 @@ class Reader(Stage[Items, ReaderState]):
         own = own or ReaderState()
         piece, turn, reached = own.piece, own.turn, own.reached
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
-        batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width)
+        batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width, 1)
         of_source = self.share_of_source(lane.count)
-        with closing(Prefetch(batches, depth=1) if catalog.remote else batches) as loaded:
+        with closing(Ahead(batches) if catalog.remote else batches) as loaded:
             yield Anchor(own)
             for visit, first, batch in loaded:
                 resumed = (visit.piece, visit.turn) == (piece, turn)
@@ -95,13 +97,18 @@ class Reader(Stage[Items, ReaderState]):
     def _visits(self, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
         edges = offsets_of(self.pieces.weights)
 
-        def opened(piece: int) -> Iterator[tuple[int, Layout]]:
+        def opened(piece: int) -> Iterator[tuple[int, Layout, object]]:
             file = int(self.pieces.files[piece])
+            start, stop = (
+                bound[piece] / self.pieces.wholes[piece] for bound in (self.pieces.starts, self.pieces.stops)
+            )
+            span = self.location.catalog.expect(file, start, stop) if self.key is None else None
             with self._naming_faults(file):
                 layout = self.location.catalog.open(file)
-            yield piece, layout
+            yield piece, layout, span
 
-        for piece, layout in flat_ahead(opened, range(first_piece, len(self.pieces)), width):
+        files_ahead = min(width, 2 + int(_BYTES_OPENED_AHEAD // self.location.catalog.sizes.mean())) if width else 0
+        for piece, layout, span in flat_ahead(opened, range(first_piece, len(self.pieces)), files_ahead):
             shares = self.pieces.units(piece, layout.weights, self.key)
             before = [0, *accumulate(share.weight for share in shares)]
             begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
@@ -109,7 +116,7 @@ class Reader(Stage[Items, ReaderState]):
             groups = draw(make_key(self.location.catalog.name(file)), [share.unit for share in shares]).tolist()
             for turn in range(first_turn if piece == first_piece else 0, len(shares)):
                 start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
-                yield _Visit(piece, turn, file, layout, shares[turn], groups[turn], start, length)
+                yield _Visit(piece, turn, file, layout, shares[turn], groups[turn], start, length, span)
 
     def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Batch]]:
         first = 0

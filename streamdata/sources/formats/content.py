@@ -8,7 +8,7 @@ from typing import Any
 
 from streamdata.sources.files import HEAD_BYTES
 
-Opener = Callable[[int, int], Any]  # gives a file object that can seek, and has this range at hand
+Opener = Callable[..., Any]  # gives a file object that can seek, from the ranges that `Seekable` takes
 
 
 class Content:

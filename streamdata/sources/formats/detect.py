@@ -149,7 +149,7 @@ def _read_in_memory(
     data = Forward(content.blocks).read(options.max_record_bytes + 1)
     if len(data) > options.max_record_bytes:
         raise UnreadableError("this file is too large to be read compressed or inside an archive. Unpack it.")
-    layout = by_footer(lambda _start, _stop: io.BytesIO(data), len(data), options)
+    layout = by_footer(lambda *_: io.BytesIO(data), len(data), options)
     if options.filters and not layout.may_be_parquet:
         raise filters_need_parquet()
     before, rows, total, schema = 0, 0, sum(layout.weights), layout.schema(0)

@@ -14,9 +14,9 @@ from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, r
 from streamdata.sources.formats.arrow_sizes import MOST_BYTES, MOST_ROWS, small_slices
 from streamdata.sources.formats.base import Batch, Decoded, Fault, Layout, UnreadableError, row_batch, too_large
 from streamdata.sources.formats.content import Opener
+from streamdata.sources.formats.parquet_ranges import ONE_REQUEST_BYTES, bytes_in, chunks_of, extent_of, fetching
 from streamdata.sources.options import SourceOptions
 
-_ONE_REQUEST_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
 _ROWS_AT_ONCE = 16  # each may be a copy of a large value that the file holds once
 
@@ -31,7 +31,9 @@ class Parquet(Layout):
             self._schema = self._metadata.schema.to_arrow_schema()
             self._names: list[str] = self._schema.names
             self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
+            self._extents = [extent_of(chunks_of(group, None)) for group in self._groups]
             self._refuse_joined_files(size)
+        self._small_groups = all(stop - start <= ONE_REQUEST_BYTES for start, stop in self._extents)
         self._rows_before = np.cumsum([0, *(group.num_rows for group in self._groups)]).tolist()
         self.weights = [max(1, group.total_byte_size) * bool(group.num_rows) for group in self._groups]
         self._filter: Any = None
@@ -41,7 +43,7 @@ class Parquet(Layout):
 
     def _refuse_joined_files(self, size: int) -> None:
         """After `cat`, the last footer would describe the first file's bytes."""
-        gap = size - 8 - self._metadata.serialized_size - max((_extent(g, None)[1] for g in self._groups), default=4)
+        gap = size - 8 - self._metadata.serialized_size - max((stop for _, stop in self._extents), default=4)
         if gap > 12:
             file = self._open(0, 0)
             file.seek(start := max(0, gap - (1 << 16)))
@@ -88,17 +90,19 @@ class Parquet(Layout):
         if self._matching is not None and unit not in self._matching:
             yield from ((first, min(MOST_ROWS, rows - first), _all_excluded) for first in range(0, rows, MOST_ROWS))
             return
-        start, stop, needed = _extent(self._groups[unit], columns)
-        at_once = stop - start <= min(_ONE_REQUEST_BYTES, needed * 5 // 4 + (1 << 16))
+        together = self._small_groups and self._matching is None
+        ranges = fetching(chunks_of(self._groups[unit], columns), self._extents[unit], with_neighbours=together)
         # A column that stays a dictionary comes with a copy of it each time.
         categories = [name for name in columns if "dictionary<" in str(self._schema.field(name).type)]
-        most_rows = MOST_ROWS if _extent(self._groups[unit], categories)[2] > MOST_BYTES // 16 else _ROWS_AT_ONCE
+        most_rows = (
+            MOST_ROWS if bytes_in(chunks_of(self._groups[unit], categories)) > MOST_BYTES // 16 else _ROWS_AT_ONCE
+        )
         done, step = 0, min(most_rows, max(1, MOST_BYTES // row_bytes))
         with reporting("Parquet"):
             file = pq.ParquetFile(
-                self._open(start, stop if at_once else start),
+                self._open(*ranges),
                 metadata=self._metadata,
-                buffer_size=0 if at_once else _BUFFER_BYTES,
+                buffer_size=_BUFFER_BYTES if ranges.runs else 0,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
@@ -139,15 +143,3 @@ def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
 
 def _all_excluded(wanted: Indices) -> Decoded:
     return Decoded([None] * len(wanted), dict.fromkeys(range(len(wanted)), Fault("filters", outcome="excluded")))
-
-
-def _extent(group: Any, columns: list[str] | None) -> tuple[int, int, int]:
-    """Where these columns of a row group start and stop, and how many bytes of that they fill."""
-    spans = []
-    for chunk in map(group.column, range(group.num_columns)):
-        path = chunk.path_in_schema
-        if columns is None or any(path == name or path.startswith(f"{name}.") for name in columns):
-            start = chunk.dictionary_page_offset or chunk.data_page_offset
-            spans.append((start, start + chunk.total_compressed_size))
-    spans = spans or [(0, 0)]
-    return min(start for start, _ in spans), max(stop for _, stop in spans), sum(b - a for a, b in spans)

@@ -1,0 +1,109 @@
+"""Large requests where data is read in order, within one budget for the process."""
+
+import gzip
+import json
+import random
+import threading
+import tracemalloc
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import streamdata as sd
+from streamdata.core.ahead import MOST_THREADS
+from tests.sources.reading import as_jsonl, as_parquet, put
+from tests.support.proxy import Proxy
+from tests.support.web import FileServer
+
+MB = 1_000_000
+
+
+def rows(megabytes, seed=0):
+    rng = random.Random(seed)
+    return [{"n": n, "text": rng.randbytes(rng.randint(1000, 9000)).hex()} for n in range(megabytes * 100)]
+
+
+def parquet(group_rows):
+    return lambda records: as_parquet(records, row_group_size=group_rows, compression="none", use_dictionary=False)
+
+
+def fetched(proxy):
+    return sum(request.sent for request in proxy.log)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "files", "megabytes"),
+    [
+        ("a.jsonl", as_jsonl, 1, 40),
+        ("a.jsonl", as_jsonl, 6, 5),
+        ("a.jsonl.gz", lambda records: gzip.compress(as_jsonl(records), 0), 2, 20),
+        ("a.parquet", parquet(50), 1, 40),
+        ("a.parquet", parquet(700), 1, 42),
+        ("a.parquet", parquet(4000), 1, 40),
+    ],
+    ids=["lines", "small files", "gzip", "small row groups", "row groups", "one row group"],
+)
+def test_at_most_250_requests_a_gigabyte_and_no_byte_twice(s3, name, write, files, megabytes, tmp_path):
+    records = rows(megabytes)
+    data = write(records)
+    for number in range(files):
+        put(tmp_path / f"{number}{name}", data)
+    with Proxy(s3.endpoint) as proxy:
+        source = sd.source(s3.upload(tmp_path), storage_options={"endpoint_url": proxy.url})
+        proxy.reset()
+        assert list(source) == records * files
+        assert len(proxy.log) <= 250 * files * len(data) / 1e9
+        assert fetched(proxy) <= 1.02 * files * len(data)
+
+
+def test_lanes_read_their_own_part_of_a_token_shard_and_resume_in_its_middle(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(16 * MB, dtype=np.uint32) % 50_000)
+
+    def loader(data):
+        return sd.source(data, format="tokens").pack(1 << 16).steps(120, global_batch_size=2, lanes=2).loader(2)
+
+    def sums(batches):
+        return [batch["input_ids"][:, ::7].sum().item() for batch in batches]
+
+    with FileServer(tmp_path) as files, Proxy(files.url) as proxy:
+        first, second = loader(tmp_path), loader(files.urls(proxy))
+        seen = sums(islice(first, 40))
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        proxy.reset()
+        assert seen + sums(second) == sums(loader(tmp_path))
+        assert len(proxy.log) <= 250 * fetched(proxy) / 1e9 and fetched(proxy) < 56 * MB
+
+
+def test_columns_that_are_not_needed_are_not_fetched_ahead(tmp_path):
+    records = rows(12)
+    put(tmp_path / "a.parquet", parquet(100)(records))
+    with FileServer(tmp_path) as files, Proxy(files.url) as proxy:
+        assert [record["n"] for record in sd.source(files.urls(proxy), columns=["n"])] == list(range(1200))
+        assert fetched(proxy) < MB / 5
+
+
+def test_a_first_record_costs_little_of_many_large_files(tmp_path):
+    put(tmp_path / "a.jsonl.gz", gzip.compress(as_jsonl(rows(12)), 0))
+    with FileServer(tmp_path) as files, Proxy(files.url) as proxy:
+        source = sd.source([f"{files.urls(proxy)[0]}?{number}" for number in range(20)])
+        assert next(iter(source))["n"] == 0
+        assert fetched(proxy) < 30 * MB
+
+
+def test_many_readers_share_one_budget(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("streamdata.sources.spans.BUDGET_BYTES", 16 << 20)
+    monkeypatch.setattr("streamdata.core.ahead.MOST_HELD", 8)
+    put(tmp_path / "a.jsonl", as_jsonl(rows(12)))
+    url, count = s3.upload(tmp_path), 100
+    mix = sd.interleave({str(number): sd.source(url, storage_options=s3.options) for number in range(count)})
+    threads = threading.active_count()
+    tracemalloc.start()
+    try:
+        records = iter(mix)
+        assert {record["n"] for record in islice(records, 3 * count)} >= {0, 1}
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < count * 1.5 * MB + 32 * MB  # each reader's own megabyte, and the budget
+    assert threading.active_count() - threads <= MOST_THREADS + 2
