@@ -13,8 +13,8 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.per_process import PerProcess
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
-from streamdata.sources.formats.base import Layout, Reading
-from streamdata.sources.formats.detect import open_layout
+from streamdata.sources.formats.base import DataFile, Reading
+from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
@@ -22,9 +22,9 @@ from streamdata.sources.schema_nulls import SchemaNulls
 from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announce
 from streamdata.sources.stores.base import Entry, Store
 
-_OPEN_LAYOUTS = 64
+_OPEN_FILES = 64
 
-_Opened = OrderedDict[int, tuple[threading.Lock, list[Layout]]]
+_Opened = OrderedDict[int, tuple[threading.Lock, list[DataFile]]]
 
 
 class Catalog(ABC):
@@ -35,7 +35,7 @@ class Catalog(ABC):
     sized = True
 
     @abstractmethod
-    def open(self, part: int) -> Layout: ...
+    def open(self, part: int) -> DataFile: ...
 
     def expect(self, part: int, start: float, stop: float) -> Span | None:
         """Says that this fraction of a part is to be read in order, for as long as the result is kept."""
@@ -68,7 +68,7 @@ class FileCatalog(Catalog):
         self._files, self._reading = files, reading
         self._names = names_below_root([store.name(entry.path) for store, entry in files])
         self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)
-        tiny = len(files) <= _OPEN_LAYOUTS and self.sizes.sum() <= SMALL_FILE_BYTES
+        tiny = len(files) <= _OPEN_FILES and self.sizes.sum() <= SMALL_FILE_BYTES
         self.remote = any(store.remote for store, _ in files) and not tiny
         self._opened = PerProcess(_nothing_opened)
         path, times = Counter(entry.path for _, entry in files).most_common(1)[0]
@@ -76,17 +76,17 @@ class FileCatalog(Catalog):
             shown = next(store.show(path) for store, entry in files if entry.path == path)
             raise ConfigError(f"{shown} is listed {times} times. List it once; to repeat data, use multiply.")
 
-    def open(self, part: int) -> Layout:
+    def open(self, part: int) -> DataFile:
         """Lanes and threads that meet at one file share its head and footer."""
         guard, opened = self._opened.get()
         with guard:
             lock, slot = opened.setdefault(part, (threading.Lock(), []))
             opened.move_to_end(part)
-            if len(opened) > _OPEN_LAYOUTS:
+            if len(opened) > _OPEN_FILES:
                 opened.popitem(last=False)
         with lock:
             if not slot:
-                slot.append(open_layout(OpenFile(*self._files[part]), self._reading))
+                slot.append(open_data_file(OpenFile(*self._files[part]), self._reading))
             return slot[0]
 
     def expect(self, part: int, start: float, stop: float) -> Span | None:

@@ -11,11 +11,11 @@ import xxhash
 
 from streamdata.core.chunks import Record
 from streamdata.sources.catalog import Catalog
-from streamdata.sources.formats.base import Batch, Layout, counted_batch
+from streamdata.sources.formats.base import DataFile, Parcel, counted_parcel
 from streamdata.sources.schema_nulls import UNSTATED_SCHEMA
 
 _UNIT_ROWS = 1000
-_BATCH_ROWS = 250
+_PARCEL_ROWS = 250
 _ASSUMED_ROW_BYTES = 4096
 _ASSUMED_SHARD_ROWS = 1 << 40
 
@@ -41,9 +41,9 @@ def iterate(dataset: Any) -> Iterator[list[Record]]:
     # A batch gives each record the keys of all the others, so records without a schema come singly.
     uniform = own.features is not None or own._ex_iterable.iter_arrow is not None
     # `iter` does not shard itself inside a DataLoader worker, as `for` would. Left half-read, it can hang at exit.
-    with closing(own.iter(_BATCH_ROWS if uniform else 1)) as batches:
+    with closing(own.iter(_PARCEL_ROWS if uniform else 1)) as batches:
         records = chain.from_iterable(map(rows_of, batches))
-        while group := list(islice(records, _BATCH_ROWS)):
+        while group := list(islice(records, _PARCEL_ROWS)):
             yield group
 
 
@@ -68,7 +68,7 @@ def _digest(records: list[Record]) -> str:
     return xxhash.xxh64_hexdigest(ascii(plain).encode())
 
 
-class TableCatalog(Catalog, Layout):
+class TableCatalog(Catalog, DataFile):
     """A `Dataset`: one part, cut into ranges of rows."""
 
     def __init__(self, dataset: Any) -> None:
@@ -78,17 +78,17 @@ class TableCatalog(Catalog, Layout):
         self.sizes = np.array([rows])
         self.weights = [min(_UNIT_ROWS, rows - start) for start in range(0, rows, _UNIT_ROWS)]
 
-    def open(self, part: int) -> Layout:
+    def open(self, part: int) -> DataFile:
         return self
 
     def schema(self, unit: int) -> Any:
         return self._stored.features.arrow_schema
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         first, rows = unit * _UNIT_ROWS, self.weights[unit]
-        for start in range(0, rows, _BATCH_ROWS):
-            records = rows_of(self._dataset[first + start : first + min(rows, start + _BATCH_ROWS)])
-            yield counted_batch(records, start, rows, _ASSUMED_ROW_BYTES, first)
+        for start in range(0, rows, _PARCEL_ROWS):
+            records = rows_of(self._dataset[first + start : first + min(rows, start + _PARCEL_ROWS)])
+            yield counted_parcel(records, start, rows, _ASSUMED_ROW_BYTES, first)
 
     def show(self, part: int) -> str:
         return "the Dataset"
@@ -101,7 +101,7 @@ class TableCatalog(Catalog, Layout):
         return f"a Dataset of {rows} rows, sample {_digest(sample)}"
 
 
-class _Shard(Layout):
+class _Shard(DataFile):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.weights = dataset, [1]
 
@@ -110,10 +110,10 @@ class _Shard(Layout):
             return self._dataset.features.arrow_schema
         return UNSTATED_SCHEMA if _from_tables(self._dataset._ex_iterable) else None
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         start = 0
         for records in iterate(self._dataset):
-            yield counted_batch(records, start, _ASSUMED_SHARD_ROWS, _ASSUMED_ROW_BYTES)
+            yield counted_parcel(records, start, _ASSUMED_SHARD_ROWS, _ASSUMED_ROW_BYTES)
             start += len(records)
 
 
@@ -126,7 +126,7 @@ class IterableCatalog(Catalog):
         self._dataset = dataset.with_format(None)
         self.sizes = np.ones(dataset.num_shards if _splits_cleanly(dataset) else 1, dtype=np.int64)
 
-    def open(self, part: int) -> Layout:
+    def open(self, part: int) -> DataFile:
         shards = len(self.sizes)
         return _Shard(self._dataset.shard(shards, part) if shards > 1 else self._dataset)
 

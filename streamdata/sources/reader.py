@@ -16,7 +16,7 @@ from streamdata.core.keyed import POINTS, draw, golden_points, make_key
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
-from streamdata.sources.formats.base import Batch, Layout, UnreadableError
+from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
@@ -29,7 +29,7 @@ class _Visit(NamedTuple):
     piece: int
     turn: int  # among the units of the piece
     file: int
-    layout: Layout
+    data_file: DataFile
     share: UnitShare
     group: int  # the unit's identity in tags
     begins: float  # as a fraction of the whole list
@@ -74,76 +74,77 @@ class Reader(Stage[Items, ReaderState]):
         own = own or ReaderState()
         piece, turn, reached = own.piece, own.turn, own.reached
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
-        batches = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width, 1)
+        parcels = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width, 1)
         of_source = self.share_of_source(lane.count)
-        with closing(Ahead(batches) if catalog.remote else batches) as loaded:
+        with closing(Ahead(parcels) if catalog.remote else parcels) as loaded:
             yield Anchor(own)
-            for visit, first, batch in loaded:
+            for visit, first, parcel in loaded:
                 resumed = (visit.piece, visit.turn) == (piece, turn)
-                if resumed and own.signature not in {None, visit.layout.signature}:
+                if resumed and own.signature not in {None, visit.data_file.signature}:
                     raise StateError(
                         f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
                         "content. Restore the file, or start from loader.seek(step)."
                     )
                 start = max(first, own.record) if resumed else first
-                if start < first + len(batch.starts):
-                    yield Anchor(ReaderState(visit.piece, visit.turn, start, visit.layout.signature, reached))
-                    now = visit.begins + visit.lasts * min(1.0, int(batch.starts[-1] + batch.sizes[-1]) / batch.total)
+                if start < first + len(parcel.starts):
+                    yield Anchor(ReaderState(visit.piece, visit.turn, start, visit.data_file.signature, reached))
+                    end = int(parcel.starts[-1] + parcel.sizes[-1])
+                    now = visit.begins + visit.lasts * min(1.0, end / parcel.total)
                     scope.count(self.source, "passes", (now - reached) * of_source)
                     reached = now
-                    yield from self._deliver(scope, visit, batch, first, start)
+                    yield from self._deliver(scope, visit, parcel, first, start)
         scope.count(self.source, "passes", (1 - reached) * of_source)
 
     def _visits(self, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
         edges = offsets_of(self.pieces.weights)
 
-        def opened(piece: int) -> Iterator[tuple[int, Layout, object]]:
+        def opened(piece: int) -> Iterator[tuple[int, DataFile, object]]:
             file = int(self.pieces.files[piece])
             start, stop = (
                 bound[piece] / self.pieces.wholes[piece] for bound in (self.pieces.starts, self.pieces.stops)
             )
             span = self.location.catalog.expect(file, start, stop) if self.key is None else None
             with self._naming_faults(file):
-                layout = self.location.catalog.open(file)
-            yield piece, layout, span
+                data_file = self.location.catalog.open(file)
+            yield piece, data_file, span
 
         files_ahead = min(width, 2 + int(_BYTES_OPENED_AHEAD // self.location.catalog.sizes.mean())) if width else 0
-        for piece, layout, span in flat_ahead(opened, range(first_piece, len(self.pieces)), files_ahead):
-            shares = self.pieces.units(piece, layout.weights, self.key)
+        for piece, data_file, span in flat_ahead(opened, range(first_piece, len(self.pieces)), files_ahead):
+            shares = self.pieces.units(piece, data_file.weights, self.key)
             before = [0, *accumulate(share.weight for share in shares)]
             begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
             file = int(self.pieces.files[piece])
             groups = draw(make_key(self.location.catalog.name(file)), [share.unit for share in shares]).tolist()
             for turn in range(first_turn if piece == first_piece else 0, len(shares)):
                 start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
-                yield _Visit(piece, turn, file, layout, shares[turn], groups[turn], start, length, span)
+                yield _Visit(piece, turn, file, data_file, shares[turn], groups[turn], start, length, span)
 
-    def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Batch]]:
+    def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Parcel]]:
         first = 0
         with self._naming_faults(visit.file, visit):
-            for batch in shape(visit.layout, visit.share.unit, columns, self.location.reading):
-                if len(batch.starts):
-                    yield visit, first, batch
-                    first += len(batch.starts)
+            for parcel in shape(visit.data_file, visit.share.unit, columns, self.location.reading):
+                if len(parcel.starts):
+                    yield visit, first, parcel
+                    first += len(parcel.starts)
 
     @contextmanager
     def _naming_faults(self, file: int, visit: _Visit | None = None) -> Iterator[None]:
         try:
             yield
         except UnreadableError as fault:
-            place = f", {visit.layout.locate(visit.share.unit, fault.place)}" if visit else ""
+            place = f", {visit.data_file.locate(visit.share.unit, fault.place)}" if visit else ""
             raise DataError(f"{self.location.catalog.show(file)}{place.rstrip(', ')}: {fault}") from None
 
-    def _deliver(self, scope: Scope, visit: _Visit, batch: Batch, first: int, start: int) -> Iterator[Items]:
-        indices = np.arange(start, first + len(batch.starts))
+    def _deliver(self, scope: Scope, visit: _Visit, parcel: Parcel, first: int, start: int) -> Iterator[Items]:
+        indices = np.arange(start, first + len(parcel.starts))
         if visit.share.high - visit.share.low < POINTS:
             points = golden_points(indices)
             indices = indices[(visit.share.low <= points) & (points < visit.share.high)]
         if not len(indices):
             return
         with self._naming_faults(visit.file, visit):
-            content, faults = batch.decode(indices - first)
-        tags = self._tags(scope.lane.phase, visit, batch, indices, first)
+            content, faults = parcel.decode(indices - first)
+        tags = self._tags(scope.lane.phase, visit, parcel, indices, first)
         scope.count(self.source, "records", len(tags))
         chunk: Items = Records(tags, content) if isinstance(content, list) else Documents(tags, *content)
         passed = 0
@@ -159,13 +160,13 @@ class Reader(Stage[Items, ReaderState]):
                 scope.reject(tags[position], fault.reason, fault.message)
         yield chunk.slice(passed, len(chunk)) if passed else chunk
 
-    def _tags(self, phase: float, visit: _Visit, batch: Batch, indices: np.ndarray, first: int) -> Tags:
-        sizes, starts = batch.sizes[indices - first], batch.starts[indices - first]
-        within = np.minimum((starts + phase * sizes) / batch.total, 1.0)
+    def _tags(self, phase: float, visit: _Visit, parcel: Parcel, indices: np.ndarray, first: int) -> Tags:
+        sizes, starts = parcel.sizes[indices - first], parcel.starts[indices - first]
+        within = np.minimum((starts + phase * sizes) / parcel.total, 1.0)
         tags = np.zeros(len(indices), dtype=TAG)
         tags["due"] = np.minimum(visit.begins + visit.lasts * within, LAST_DUE)
-        tags["span"] = visit.lasts * np.minimum(sizes / batch.total, 1.0)
-        tags["size"], tags["index"], tags["place"] = sizes, indices, batch.places[indices - first]
+        tags["span"] = visit.lasts * np.minimum(sizes / parcel.total, 1.0)
+        tags["size"], tags["index"], tags["place"] = sizes, indices, parcel.places[indices - first]
         tags["source"], tags["file"] = self.source, visit.file
         tags["unit"], tags["group"] = visit.share.unit, visit.group
         return tags

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.sources.formats.base import Layout
+from streamdata.sources.formats.base import DataFile
 
 UNSTATED_SCHEMA = "unstated"  # of records that come from tables, where any null may have been filled in
 _MOST_UNITS = 4096
@@ -19,7 +19,7 @@ Structs = frozenset[frozenset[str]] | None  # the field names of each; None if t
 
 
 class SchemaNulls:
-    def __init__(self, open_part: Callable[[int], Layout]) -> None:
+    def __init__(self, open_part: Callable[[int], DataFile]) -> None:
         self._open = open_part
         self._known: dict[tuple[int, int], Structs] = {}
 

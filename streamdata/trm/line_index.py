@@ -58,12 +58,12 @@ class LineIndex:
     def _open(self, file: int) -> OpenFile:
         catalog = self.source.location.catalog
         try:
-            layout = catalog.open(file)
+            data_file = catalog.open(file)
         except UnreadableError as fault:
             raise DataError(f"{catalog.show(file)}: {fault}") from None
-        if not isinstance(layout, LineRanges):
+        if not isinstance(data_file, LineRanges):
             raise ConfigError(
                 f"{catalog.show(file)}: indexing needs uncompressed UTF-8 JSONL, and this is not. Convert it, "
                 "or stream it with streamdata.source(path).tool_calls(tokenizer, tools=...)."
             )
-        return layout.file
+        return data_file.file

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, reporting
 from streamdata.sources.formats.arrow_sizes import small_slices
-from streamdata.sources.formats.base import Batch, Layout, UnreadableError, row_batch
+from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError, row_parcel
 from streamdata.sources.formats.content import Content, Forward, Opener
 from streamdata.sources.options import SourceOptions
 
@@ -18,7 +18,7 @@ _LARGEST_FOOTER = 64 << 20
 _NOT_WHOLE = "this Arrow file is truncated, or several are joined. Give each one whole."
 
 
-def read_arrow(content: Content, options: SourceOptions, columns: frozenset[str] | None) -> Iterator[Batch]:
+def read_arrow(content: Content, options: SourceOptions, columns: frozenset[str] | None) -> Iterator[Parcel]:
     """From the start, as a stream."""
     file, rows = Forward(content.blocks), 0
     has_footer = content.head.startswith(_FILE_MAGIC)
@@ -35,7 +35,7 @@ def read_arrow(content: Content, options: SourceOptions, columns: frozenset[str]
                         numbers = np.arange(first, first + len(part))
                         starts, sizes = start + numbers * row_bytes, np.full(len(part), row_bytes)
                         decode = partial(decode_rows, part, options, None)
-                        yield Batch(starts, sizes, content.total, -(rows + numbers + 1), decode, schema=part.schema)
+                        yield Parcel(starts, sizes, content.total, -(rows + numbers + 1), decode, schema=part.schema)
                     rows, start = rows + len(whole), file.tell()
             if has_footer:
                 footer = file.read(_LARGEST_FOOTER)
@@ -43,7 +43,7 @@ def read_arrow(content: Content, options: SourceOptions, columns: frozenset[str]
                     raise UnreadableError(_NOT_WHOLE)
 
 
-class ArrowByFooter(Layout):
+class ArrowByFooter(DataFile):
     """A file that is no stream, as Polars writes it. A unit is a record batch."""
 
     def __init__(self, opener: Opener, size: int, options: SourceOptions) -> None:
@@ -56,7 +56,7 @@ class ArrowByFooter(Layout):
     def schema(self, unit: int) -> Any:
         return self._schema
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         with reporting("Arrow"):
             whole = pa.ipc.open_file(file := self._open(0, 0)).get_batch(unit)
             # After `cat`, the last footer describes the first file's bytes, which end in a footer of their own.
@@ -65,7 +65,7 @@ class ArrowByFooter(Layout):
             rows, row_bytes = len(whole), max(1, self.weights[unit] // max(1, len(whole)))
             table = whole.select(needed_columns(whole.schema.names, columns, self._options))
             for first, part in small_slices(table, self._options, 0):
-                yield row_batch(partial(decode_rows, part, self._options, None), first, len(part), rows, row_bytes)
+                yield row_parcel(partial(decode_rows, part, self._options, None), first, len(part), rows, row_bytes)
 
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"record batch {unit + 1}", super().locate(unit, place))))

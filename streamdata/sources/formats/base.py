@@ -1,4 +1,4 @@
-"""What a format provides: a file's units, and each unit's records in batches that are decoded on demand."""
+"""What a format provides: a file's units, and each unit's records in parcels that are decoded on demand."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -60,19 +60,19 @@ class Decoded(NamedTuple):
     faults: dict[int, Fault]  # by position; a record that could not be read leaves a stand-in there
 
 
-class Batch(NamedTuple):
+class Parcel(NamedTuple):
     """Consecutive records of a unit. A lane decodes those that are its own, in one call."""
 
     starts: Indices  # in decoded bytes, out of `total`
     sizes: Indices
     total: int  # of the unit; an estimate for a compressed file
-    places: Indices  # for `Layout.locate`
+    places: Indices  # for `DataFile.locate`
     decode: Callable[[Indices], Decoded]
     at_path: bool = False  # whether the format has already followed `records=`
     schema: Any = None  # Arrow's, if the records come from a table
 
 
-class Layout(ABC):
+class DataFile(ABC):
     """An opened file."""
 
     weights: list[int]  # of its units, in proportion to their size
@@ -80,12 +80,12 @@ class Layout(ABC):
     may_be_parquet = False
 
     @abstractmethod
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         """The unit's records. Columns other than `columns` may be left out."""
 
     def schema(self, unit: int) -> Any:
         """The Arrow schema of the unit's records, or None if they come from no table."""
-        return next((batch.schema for batch in self.read(unit, None)), None)
+        return next((parcel.schema for parcel in self.read(unit, None)), None)
 
     def locate(self, unit: int, place: int | None) -> str:
         """A place in words. Unless a format says otherwise it is a line number, or minus a record's number."""
@@ -103,16 +103,17 @@ def ready(records: list[Any], faults: dict[int, Fault] | None = None) -> Callabl
     return decode
 
 
-def row_batch(
+def row_parcel(
     decode: Callable[[Indices], Decoded], start: int, count: int, rows: int, row_bytes: int, rows_before: int = 0
-) -> Batch:
+) -> Parcel:
     """Rows `start:start + count` of a unit with `rows` rows, taken to be equal in size."""
     numbers = np.arange(start, start + count)
-    return Batch(numbers * row_bytes, np.full(count, row_bytes), rows * row_bytes, -(rows_before + numbers + 1), decode)
+    places = -(rows_before + numbers + 1)
+    return Parcel(numbers * row_bytes, np.full(count, row_bytes), rows * row_bytes, places, decode)
 
 
-def counted_batch(records: list[Any], start: int, rows: int, row_bytes: int, rows_before: int = 0) -> Batch:
-    return row_batch(ready(records), start, len(records), rows, row_bytes, rows_before)
+def counted_parcel(records: list[Any], start: int, rows: int, row_bytes: int, rows_before: int = 0) -> Parcel:
+    return row_parcel(ready(records), start, len(records), rows, row_bytes, rows_before)
 
 
 class Found(NamedTuple):
@@ -122,21 +123,21 @@ class Found(NamedTuple):
     raw: Any
 
 
-def batched(found: Iterator[Found], total: int, decode: Callable[[list[Any]], Decoded]) -> Iterator[Batch]:
-    """Batches from a parser that finds one record at a time. The records before a fault are still delivered."""
+def in_parcels(found: Iterator[Found], total: int, decode: Callable[[list[Any]], Decoded]) -> Iterator[Parcel]:
+    """Parcels from a parser that finds one record at a time. The records before a fault are still delivered."""
 
-    def batch(group: list[Found]) -> Batch:
+    def parcel(group: list[Found]) -> Parcel:
         starts, sizes, places = (np.array([one[i] for one in group], dtype=np.int64) for i in range(3))
-        return Batch(starts, sizes, total, places, lambda wanted: decode([group[i].raw for i in wanted.tolist()]))
+        return Parcel(starts, sizes, total, places, lambda wanted: decode([group[i].raw for i in wanted.tolist()]))
 
     group: list[Found] = []
     try:
         for one in found:
             group.append(one)
             if len(group) == 512 or one.start + one.size - group[0].start >= 1 << 18:
-                yield batch(group)
+                yield parcel(group)
                 group = []
     except UnreadableError:
-        yield batch(group)
+        yield parcel(group)
         raise
-    yield batch(group)
+    yield parcel(group)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import Any
 
-from streamdata.sources.formats.base import Batch, Decoded, Fault, Found, UnreadableError, batched, too_large
+from streamdata.sources.formats.base import Decoded, Fault, Found, Parcel, UnreadableError, in_parcels, too_large
 from streamdata.sources.formats.content import Content
 from streamdata.sources.formats.json_values import not_utf8
 from streamdata.sources.formats.lines import numbered_lines
@@ -28,11 +28,11 @@ _REMEDY = (
 )
 
 
-def read_delimited(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Batch]:
+def read_delimited(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Parcel]:
     def decode(rows: list[dict[str, str] | Fault]) -> Decoded:
         return Decoded(rows, {position: row for position, row in enumerate(rows) if isinstance(row, Fault)})
 
-    return batched(_rows(content, options, usual_delimiter), content.total, decode)
+    return in_parcels(_rows(content, options, usual_delimiter), content.total, decode)
 
 
 class _Lines:

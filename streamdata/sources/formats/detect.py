@@ -12,7 +12,7 @@ import numpy as np
 
 from streamdata.sources.files import HEAD_BYTES, OpenFile, Seekable
 from streamdata.sources.formats import tokens, zip_archive
-from streamdata.sources.formats.base import Batch, Layout, Reading, UnreadableError, filters_need_parquet
+from streamdata.sources.formats.base import DataFile, Parcel, Reading, UnreadableError, filters_need_parquet
 from streamdata.sources.formats.compression import compression_of, unpack, unpacks
 from streamdata.sources.formats.content import Content, Forward, Opener
 from streamdata.sources.formats.delimited import read_delimited
@@ -44,16 +44,16 @@ _REFUSED = {
     b"PK\x03\x04": "this is a ZIP archive inside another archive. Unpack the outer one.",
 }
 
-_ByFooter = Callable[[Opener, int, SourceOptions], Layout]
+_ByFooter = Callable[[Opener, int, SourceOptions], DataFile]
 
 
-def open_layout(file: OpenFile, reading: Reading) -> Layout:
-    layout = _choose(file, reading)
-    layout.signature = zlib.crc32(file.head, layout.signature)
-    return layout
+def open_data_file(file: OpenFile, reading: Reading) -> DataFile:
+    data_file = _choose(file, reading)
+    data_file.signature = zlib.crc32(file.head, data_file.signature)
+    return data_file
 
 
-def _choose(file: OpenFile, reading: Reading) -> Layout:
+def _choose(file: OpenFile, reading: Reading) -> DataFile:
     options, head = reading.options, file.head
     if head.startswith(zip_archive.MAGIC):
         return zip_archive.ZipArchive(file, options, read_content)
@@ -83,7 +83,7 @@ def _is_tar(head: bytes, options: SourceOptions) -> bool:
     return head[257:265] in {b"ustar\x0000", b"ustar  \0"} or (options.format == "webdataset" and b"\0" in head)
 
 
-class _Whole(Layout):
+class _Whole(DataFile):
     """A file that can only be read from its start."""
 
     may_be_parquet = True
@@ -91,14 +91,14 @@ class _Whole(Layout):
     def __init__(self, file: OpenFile, options: SourceOptions) -> None:
         self._file, self._options, self.weights = file, options, [1]
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         content = Content(self._file.blocks(0, self._file.size), self._file.size)
         return read_content(content, self._file.shown, self._file.size, self._options, columns)
 
 
 def read_content(
     content: Content, name: str, packed_bytes: int, options: SourceOptions, columns: frozenset[str] | None
-) -> Iterator[Batch]:
+) -> Iterator[Parcel]:
     for _ in range(_MOST_LAYERS):
         if codec := compression_of(content.head):
             content = unpack(content, codec, packed_bytes, options)
@@ -144,20 +144,20 @@ def _read_by_footer(head: bytes) -> _ByFooter | None:
 
 def _read_in_memory(
     by_footer: _ByFooter, content: Content, options: SourceOptions, columns: frozenset[str] | None
-) -> Iterator[Batch]:
+) -> Iterator[Parcel]:
     """Inside an archive nothing can be read by ranges."""
     data = Forward(content.blocks).read(options.max_record_bytes + 1)
     if len(data) > options.max_record_bytes:
         raise UnreadableError("this file is too large to be read compressed or inside an archive. Unpack it.")
-    layout = by_footer(lambda *_: io.BytesIO(data), len(data), options)
-    if options.filters and not layout.may_be_parquet:
+    data_file = by_footer(lambda *_: io.BytesIO(data), len(data), options)
+    if options.filters and not data_file.may_be_parquet:
         raise filters_need_parquet()
-    before, rows, total, schema = 0, 0, sum(layout.weights), layout.schema(0)
-    for unit, weight in enumerate(layout.weights):
+    before, rows, total, schema = 0, 0, sum(data_file.weights), data_file.schema(0)
+    for unit, weight in enumerate(data_file.weights):
         if weight:
-            for batch in layout.read(unit, columns):
-                places = -np.arange(rows + 1, (rows := rows + len(batch.starts)) + 1)
-                yield batch._replace(starts=batch.starts + before, total=total, places=places, schema=schema)
+            for parcel in data_file.read(unit, columns):
+                places = -np.arange(rows + 1, (rows := rows + len(parcel.starts)) + 1)
+                yield parcel._replace(starts=parcel.starts + before, total=total, places=places, schema=schema)
         before += weight
 
 

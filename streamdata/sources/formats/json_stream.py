@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from streamdata.sources.formats.base import Batch, Found, UnreadableError, batched, too_large
+from streamdata.sources.formats.base import Found, Parcel, UnreadableError, in_parcels, too_large
 from streamdata.sources.formats.content import Content
 from streamdata.sources.formats.json_values import TOO_DEEP, decode_json, usual_slip
 from streamdata.sources.options import SourceOptions
@@ -27,11 +27,11 @@ def no_such_key(key: str, keys: list[str]) -> str:
     return f"records= looks for '{key}', but the keys here are: {', '.join(keys[:20]) or 'none'}. Correct the path."
 
 
-def read_json(content: Content, options: SourceOptions, other_reading: str) -> Iterator[Batch]:
+def read_json(content: Content, options: SourceOptions, other_reading: str) -> Iterator[Parcel]:
     found = _Scanner(content.blocks, options, other_reading).documents(path_of(options.records))
     decode = partial(decode_json, bare_values=options.takes_bare_values, other_reading=other_reading)
-    batches = batched(found, content.total, decode)
-    return (batch._replace(at_path=True) for batch in batches)
+    parcels = in_parcels(found, content.total, decode)
+    return (parcel._replace(at_path=True) for parcel in parcels)
 
 
 class _Scanner:

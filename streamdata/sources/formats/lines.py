@@ -10,7 +10,7 @@ import numpy as np
 
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.sources.files import OpenFile
-from streamdata.sources.formats.base import Batch, Decoded, Layout, too_large
+from streamdata.sources.formats.base import DataFile, Decoded, Parcel, too_large
 from streamdata.sources.formats.content import Content, releasing
 from streamdata.sources.options import SourceOptions
 
@@ -65,19 +65,19 @@ def _decode_chosen(lines: list[bytes], filled: Indices, decode: LineDecoder, wan
     return decoded
 
 
-def _batch(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Batch:
+def _parcel(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Parcel:
     filled = np.array([i for i, line in enumerate(lines) if not (line.isspace() or line in _ONLY_A_MARK)], np.int64)
     sizes = starts[filled + 1] - starts[filled]
-    return Batch(starts[filled], sizes, total, places[filled], partial(_decode_chosen, lines, filled, decode))
+    return Parcel(starts[filled], sizes, total, places[filled], partial(_decode_chosen, lines, filled, decode))
 
 
-def read_lines(content: Content, options: SourceOptions, decode: LineDecoder) -> Iterator[Batch]:
+def read_lines(content: Content, options: SourceOptions, decode: LineDecoder) -> Iterator[Parcel]:
     for number, offset, lines in numbered_lines(content, options):
         starts = offset + offsets_of(list(map(len, lines)))
-        yield _batch(lines, starts, content.total, number + np.arange(len(lines)), decode)
+        yield _parcel(lines, starts, content.total, number + np.arange(len(lines)), decode)
 
 
-class LineRanges(Layout):
+class LineRanges(DataFile):
     """Its places are byte offsets, turned into line numbers only when one has to be shown."""
 
     def __init__(self, file: OpenFile, options: SourceOptions, decode: LineDecoder) -> None:
@@ -85,7 +85,7 @@ class LineRanges(Layout):
         self._lines_before = [0]  # each unit, as far as they have been counted
         self.weights = [min(UNIT_BYTES, file.size - start) for start in range(0, file.size, UNIT_BYTES)]
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         start = unit * UNIT_BYTES
         stop = start + self.weights[unit]
         position, blocks = start, self._blocks_from(max(0, start - 1), stop)
@@ -97,7 +97,7 @@ class LineRanges(Layout):
             for lines in split_lines(blocks, self._options.max_record_bytes):
                 offsets = position + offsets_of(list(map(len, lines)))
                 del lines[np.searchsorted(offsets, stop) :]
-                yield _batch(lines, offsets - start, self.weights[unit], offsets, self._decode)
+                yield _parcel(lines, offsets - start, self.weights[unit], offsets, self._decode)
                 if (position := int(offsets[-1])) >= stop:
                     return
         except LineTooLongError:

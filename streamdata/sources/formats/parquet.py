@@ -12,7 +12,7 @@ from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, reporting
 from streamdata.sources.formats.arrow_sizes import MOST_BYTES, MOST_ROWS, small_slices
-from streamdata.sources.formats.base import Batch, Decoded, Fault, Layout, UnreadableError, row_batch, too_large
+from streamdata.sources.formats.base import DataFile, Decoded, Fault, Parcel, UnreadableError, row_parcel, too_large
 from streamdata.sources.formats.content import Opener
 from streamdata.sources.formats.parquet_ranges import ONE_REQUEST_BYTES, bytes_in, chunks_of, extent_of, fetching
 from streamdata.sources.options import SourceOptions
@@ -21,7 +21,7 @@ _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
 _ROWS_AT_ONCE = 16  # each may be a copy of a large value that the file holds once
 
 
-class Parquet(Layout):
+class Parquet(DataFile):
     may_be_parquet = True
 
     def __init__(self, opener: Opener, size: int, options: SourceOptions) -> None:
@@ -74,13 +74,13 @@ class Parquet(Layout):
     def schema(self, unit: int) -> Any:
         return self._schema
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         group = self._groups[unit]
         rows, row_bytes = group.num_rows, max(1, group.total_byte_size // group.num_rows)
         if row_bytes > self._options.max_record_bytes:
             raise too_large(self._options, -self._rows_before[unit] - 1)
         for first, count, decode in self._parts(unit, needed_columns(self._names, columns, self._options), row_bytes):
-            yield row_batch(decode, first, count, rows, row_bytes, self._rows_before[unit])
+            yield row_parcel(decode, first, count, rows, row_bytes, self._rows_before[unit])
 
     def _parts(
         self, unit: int, wanted: list[str], row_bytes: int

@@ -8,10 +8,10 @@ import numpy as np
 
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.sources.formats.base import (
-    Batch,
+    DataFile,
     Decoded,
     Fault,
-    Layout,
+    Parcel,
     Reading,
     filters_need_parquet,
     missing_column,
@@ -27,26 +27,26 @@ __all__ = ["missing_column", "shape"]
 Decode = Callable[[Indices], Decoded]
 
 
-def shape(layout: Layout, unit: int, columns: frozenset[str] | None, reading: Reading) -> Iterator[Batch]:
+def shape(data_file: DataFile, unit: int, columns: frozenset[str] | None, reading: Reading) -> Iterator[Parcel]:
     options = reading.options
     path = path_of(options.records)
-    if options.filters and not layout.may_be_parquet:
+    if options.filters and not data_file.may_be_parquet:
         raise filters_need_parquet()
-    for read in layout.read(unit, frozenset(path[:1] or options.columns or ()) or columns):
-        batch = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
+    for read in data_file.read(unit, frozenset(path[:1] or options.columns or ()) or columns):
+        parcel = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
         if options.format == "tokens":
-            batch = batch._replace(decode=partial(_take_ids, batch.decode, reading))
+            parcel = parcel._replace(decode=partial(_take_ids, parcel.decode, reading))
         elif options.columns:
-            batch = batch._replace(decode=partial(_keep_columns, batch.decode, options.columns))
-        yield batch
+            parcel = parcel._replace(decode=partial(_keep_columns, parcel.decode, options.columns))
+        yield parcel
 
 
 def _take_ids(decode: Decode, reading: Reading, wanted: Indices) -> Decoded:
     return as_documents(decode(wanted), reading)
 
 
-def _reach_into(batch: Batch, path: list[str]) -> Batch:
-    content, faults = batch.decode(np.arange(len(batch.starts)))
+def _reach_into(parcel: Parcel, path: list[str]) -> Parcel:
+    content, faults = parcel.decode(np.arange(len(parcel.starts)))
     records: list[Any] = list(content)
     groups: list[list[Any]] = []
     for position, record in enumerate(records):
@@ -57,9 +57,9 @@ def _reach_into(batch: Batch, path: list[str]) -> Batch:
     found = [value for group in groups for value in group]
     own_faults = {int(firsts[i]): fault for i, fault in faults.items() if counts[i]}
     own_faults |= {i: value for i, value in enumerate(found) if isinstance(value, Fault)}
-    sizes = np.maximum(1, batch.sizes[owners] // counts[owners])
-    starts = batch.starts[owners] + sizes * (np.arange(len(found)) - firsts[owners])
-    return Batch(starts, sizes, batch.total, batch.places[owners], ready(found, own_faults))
+    sizes = np.maximum(1, parcel.sizes[owners] // counts[owners])
+    starts = parcel.starts[owners] + sizes * (np.arange(len(found)) - firsts[owners])
+    return Parcel(starts, sizes, parcel.total, parcel.places[owners], ready(found, own_faults))
 
 
 def _values_at(value: Any, path: list[str]) -> Iterator[Any]:

@@ -70,7 +70,7 @@ class _Megatron(DocumentIndex):
         self.dtype, self._shard_bytes = np.dtype(_MEGATRON_DTYPES[code]), shard_bytes
         self._offsets_at, self._marks_at = header.size + 4 * self._sequences, header.size + 12 * self._sequences
         if file.size - self._marks_at - 8 * marks not in {0, self._sequences}:  # a mode for each sequence may follow
-            raise self._unusable("is truncated, or has another layout than Megatron's")
+            raise self._unusable("is truncated, or is not laid out as Megatron's")
         last = self._sequences - 1
         length = self._numbers(header.size, max(0, last), last + 1, "<i4").sum() * self.dtype.itemsize
         if (described := self._numbers(self._offsets_at, max(0, last), last + 1).sum() + length) != shard_bytes:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.ragged import Indices, gather, offsets_of
 from streamdata.sources.files import OpenFile
-from streamdata.sources.formats.base import Batch, Decoded, Layout, Reading, UnreadableError, too_large
+from streamdata.sources.formats.base import DataFile, Decoded, Parcel, Reading, UnreadableError, too_large
 from streamdata.sources.formats.token_headers import storage_of
 
 UNIT_TOKENS = 1 << 19
@@ -26,7 +26,7 @@ def outside_vocabulary(ids: NDArray[np.integer], vocab_size: int | None) -> int 
     return int(np.argmax((ids < 0) | (ids.astype(np.float64) >= limit)))
 
 
-class TokenShard(Layout):
+class TokenShard(DataFile):
     """A document is a row, an entry of the index, or runs through the next EOS. Its unit is that where it starts."""
 
     def __init__(self, file: OpenFile, reading: Reading) -> None:
@@ -49,7 +49,7 @@ class TokenShard(Layout):
         data = self._file.read(self._data_start + start * size, self._data_start + stop * size)
         return np.frombuffer(data, dtype=self._dtype)
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         start, length = unit * self._unit_tokens, self.weights[unit]
         if self._index:
             edges = self._index.edges_from(start, start + length)
@@ -74,7 +74,7 @@ class TokenShard(Layout):
         places = origin + edges[:-1]
         trained = np.frombuffer(self._loss.read(origin, origin + len(ids)), np.uint8) if self._loss else None
         decode = partial(_decode, ids, trained, edges)
-        yield Batch((places - start) * 4, np.diff(edges) * 4, length * 4, places, decode)
+        yield Parcel((places - start) * 4, np.diff(edges) * 4, length * 4, places, decode)
 
     def _documents(self, origin: int, start: int, stop: int) -> tuple[NDArray[np.integer], Indices]:
         """Each unit begins after its first EOS, or at its own edge if it has none, and ends where the next begins."""

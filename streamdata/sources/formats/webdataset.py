@@ -17,12 +17,12 @@ from datasets.packaged_modules.webdataset.webdataset import WebDataset
 from streamdata.core.errors import first_line
 from streamdata.sources.formats.base import (
     BARE_VALUE,
-    Batch,
     Decoded,
     Fault,
     Found,
+    Parcel,
     UnreadableError,
-    batched,
+    in_parcels,
     too_large,
 )
 from streamdata.sources.formats.compression import compression_of, decompress
@@ -62,8 +62,8 @@ class _Tape(Forward):
         return self.tell()
 
 
-def read_webdataset(content: Content, options: SourceOptions) -> Iterator[Batch]:
-    return batched(_samples(content, options), content.total, partial(_decode, options))
+def read_webdataset(content: Content, options: SourceOptions) -> Iterator[Parcel]:
+    return in_parcels(_samples(content, options), content.total, partial(_decode, options))
 
 
 def _samples(content: Content, options: SourceOptions) -> Iterator[Found]:

@@ -11,7 +11,7 @@ from itertools import chain
 
 from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile, Seekable
-from streamdata.sources.formats.base import Batch, Layout, UnreadableError
+from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError
 from streamdata.sources.formats.compression import check_expansion, decompress
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
@@ -24,10 +24,10 @@ _HEADER_ALLOWANCE = 1024
 _ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800
 
 _Member = tuple[str, zipfile.ZipInfo]
-ReadContent = Callable[[Content, str, int, SourceOptions, frozenset[str] | None], Iterator[Batch]]
+ReadContent = Callable[[Content, str, int, SourceOptions, frozenset[str] | None], Iterator[Parcel]]
 
 
-class ZipArchive(Layout):
+class ZipArchive(DataFile):
     may_be_parquet = True
 
     def __init__(self, file: OpenFile, options: SourceOptions, read_content: ReadContent) -> None:
@@ -63,7 +63,7 @@ class ZipArchive(Layout):
             raise UnreadableError(f"no member matches. The archive holds {found}. Correct the source's members.")
         return chosen
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Batch]:
+    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
         name, info = self._members[unit]
         if info.flag_bits & _ENCRYPTED or info.compress_type not in _CODECS:
             cause = "encrypted" if info.flag_bits & _ENCRYPTED else f"packed by method {info.compress_type}"
