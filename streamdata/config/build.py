@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from streamdata.config import layers
 from streamdata.config.nodes import Node
 from streamdata.config.schema import TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
+from streamdata.core.ahead import flat_ahead
 from streamdata.core.errors import ConfigError, StreamDataError
 from streamdata.core.options import KeyPath, OptionError, Options, advice_for
 from streamdata.pipeline import Pipeline
@@ -17,6 +18,7 @@ from streamdata.sources.listing import absolute
 
 P = TypeVar("P", bound=Pipeline)
 
+_LISTED_AT_ONCE = 16
 _PATHS = {"path", "file", "terms_file"}
 _PATHS_OR_NAMES = {"tokenizer", "template", "tools"}
 _FILE_ENDINGS = (".json", ".jsonl", ".model", ".jinja", ".j2", ".txt")
@@ -30,7 +32,9 @@ def build(
     entries = _known_keys(root, (), ConfigFile)
     for key, node in entries.items():
         node.evaluate((key,))  # an unset variable shows before anything is fetched
-    pipeline = _Builder(cls, listed).mix(root, ())
+    builder = _Builder(cls)
+    builder.make_sources(root, listed=listed)
+    pipeline = builder.mix(root, ())
     for key, method in (("experiments", "inject"), ("training", "steps")):
         if key in entries and not entries[key].is_null:
             pipeline = _apply(pipeline, method, entries[key], (key,))
@@ -45,15 +49,29 @@ def build(
 
 
 class _Builder(Generic[P]):
-    def __init__(self, cls: type[P], listed: bool) -> None:
-        self._cls, self._listed = cls, listed
+    def __init__(self, cls: type[P]) -> None:
+        self._cls = cls
+        self._sources: dict[KeyPath, P] = {}
+
+    def make_sources(self, root: Node, *, listed: bool) -> None:
+        """They are listed side by side. Of those that fail, the first in the file is reported."""
+        entries = dict(_file_entries(root, ()))
+        for keys, node in entries.items():
+            options = _arguments({key: value for key, value in node.mapping(keys).items() if key != "transforms"}, keys)
+            with _placed(node, keys):
+                self._sources[keys] = self._cls._from_source(options.pop("path"), options, str(keys[-1]))
+
+        def prepared(keys: KeyPath) -> Iterator[KeyPath]:
+            with _placed(entries[keys].at("path"), (*keys, "path")):
+                self._sources[keys]._run.prepare()
+            yield keys
+
+        list(flat_ahead(prepared, entries if listed else (), _LISTED_AT_ONCE))
 
     def mix(self, node: Node, keys: KeyPath) -> P:
         entries = node.mapping(keys)
-        sources = entries["sources"].mapping((*keys, "sources")) if "sources" in entries else {}
-        if not sources:
-            raise node.at("sources").error((*keys, "sources"), "no sources are given. Add one: NAME: {path: FILES}.")
-        inputs = {name: self._entry(name, entry, (*keys, "sources", name)) for name, entry in sources.items()}
+        sources = entries["sources"].mapping((*keys, "sources"))
+        inputs = {name: self._entry(entry, (*keys, "sources", name)) for name, entry in sources.items()}
         if len(inputs) == 1 and "mix" not in entries:
             return _transformed(next(iter(inputs.values())), entries, keys)
         where = (*keys, "mix" if "mix" in entries else "sources")
@@ -62,20 +80,26 @@ class _Builder(Generic[P]):
             pipeline = self._cls._from_inputs(inputs, options)
         return _transformed(pipeline, entries, keys)
 
-    def _entry(self, name: str, node: Node, keys: KeyPath) -> P:
+    def _entry(self, node: Node, keys: KeyPath) -> P:
+        if keys not in self._sources:
+            return self.mix(node, keys)
+        return _transformed(self._sources[keys], node.mapping(keys), keys)
+
+
+def _file_entries(mix: Node, above: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
+    entries = mix.mapping(above)
+    sources = entries["sources"].mapping((*above, "sources")) if "sources" in entries else {}
+    if not sources:
+        raise mix.at("sources").error((*above, "sources"), "no sources are given. Add one: NAME: {path: FILES}.")
+    for name, node in sources.items():
+        keys = (*above, "sources", name)
         if "sources" in node.mapping(keys):
             _known_keys(node, keys, MixEntry)
-            return self.mix(node, keys)
-        entries = _known_keys(node, keys, FileEntry)
-        if "path" not in entries:
+            yield from _file_entries(node, keys)
+        elif "path" in _known_keys(node, keys, FileEntry):
+            yield keys, node
+        else:
             raise node.error(keys, "a source needs a path, or sources of its own.")
-        options = _arguments({key: value for key, value in entries.items() if key != "transforms"}, keys)
-        with _placed(node, keys):
-            pipeline = self._cls._from_source(options.pop("path"), options, name)
-        if self._listed:
-            with _placed(entries["path"], (*keys, "path")):
-                pipeline._run.prepare()
-        return _transformed(pipeline, entries, keys)
 
 
 def _known_keys(node: Node, keys: KeyPath, model: type[Options]) -> dict[str, Node]:
