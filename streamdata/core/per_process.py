@@ -30,3 +30,7 @@ class PerProcess(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_make": self._make, "_slots": {}}
+
+
+# Threads that import parts of one library at the same time can each meet the other's half-made module.
+importing = PerProcess(threading.RLock)

@@ -66,7 +66,8 @@ def builder_for(store: HubStore) -> tuple[Any, dict[str, list[str]]]:
             f"with a pattern, or read the Hub's conversion if it has one: {converted}."
         )
     try:
-        builder = _build(store, base)
+        with tempfile.TemporaryDirectory() as folder:
+            builder = _build(store, base, folder)
     except StreamDataError:
         raise
     except Exception as error:  # a card can be wrong in many ways
@@ -75,7 +76,8 @@ def builder_for(store: HubStore) -> tuple[Any, dict[str, list[str]]]:
     return builder, {str(name): [url.replace(base, root, 1) for url in urls] for name, urls in splits.items()}
 
 
-def _build(store: HubStore, base: str) -> Any:
+def _build(store: HubStore, base: str, folder: str) -> Any:
+    """`datasets` reads a card only from disk or from the Hub, so a copy goes in `folder`."""
     readme, header, infos = map(store.small_file, CARD_FILES)
     card = DatasetCard(readme.decode()).data.to_dict() if readme else {}  # type: ignore[no-untyped-call]
     card |= yaml.safe_load(header or b"") or {}
@@ -87,14 +89,13 @@ def _build(store: HubStore, base: str) -> Any:
         if config.get("data_files") is None:
             found = get_data_patterns(posixpath.join(base, config.get("data_dir") or ""))
             config["data_files"] = [{"split": str(split), "path": patterns} for split, patterns in found.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, ".huggingface.yaml").write_text(yaml.safe_dump(card, sort_keys=False))
-        if infos:
-            Path(folder, "dataset_infos.json").write_bytes(infos)
-        module = dataset_module_factory(folder, data_files=first)
+    Path(folder, ".huggingface.yaml").write_text(yaml.safe_dump(card, sort_keys=False))
+    if infos:
+        Path(folder, "dataset_infos.json").write_bytes(infos)
+    module = dataset_module_factory(folder, data_files=first)
     choices = module.builder_configs_parameters
     name = store.options.config or choices.default_config_name
     if name is None and len(names := [config.name for config in choices.builder_configs]) > 1:
         raise ConfigError(f"{store.location.root} has several configs. Set config to one of: {', '.join(names)}.")
     build = get_dataset_builder_class(module, dataset_name="hub")
-    return build(config_name=name, base_path=base, info=module.dataset_infos.get(name))
+    return build(config_name=name, base_path=base, info=module.dataset_infos.get(name), cache_dir=folder)

@@ -11,6 +11,7 @@ from fsspec.utils import glob_translate
 
 from streamdata.core.errors import ConfigError, DataError, StorageError, did_you_mean
 from streamdata.core.log import warn
+from streamdata.core.per_process import importing
 from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
@@ -43,30 +44,31 @@ def store_for(path: str, options: SourceOptions, commits: dict[str, str], answer
     scheme = scheme_of(path)
     if scheme == "file":
         return LocalStore(options)
-    if scheme in {"s3", "s3a"}:
-        from streamdata.sources.stores.s3 import S3Store
+    with importing.get():
+        if scheme in {"s3", "s3a"}:
+            from streamdata.sources.stores.s3 import S3Store
 
-        return S3Store(options)
-    if scheme in {"http", "https"}:
-        from streamdata.sources.stores.http import HttpStore
+            return S3Store(options)
+        if scheme in {"http", "https"}:
+            from streamdata.sources.stores.http import HttpStore
 
-        return HttpStore(options)
-    if scheme == "hf":
+            return HttpStore(options)
+        if scheme in {"gs", "gcs"}:
+            from streamdata.sources.stores.gcs import GcsStore
+
+            return GcsStore(options, path)
+        if scheme != "hf":
+            from streamdata.sources.stores.generic import FsspecStore
+
+            return FsspecStore(options, path)
         from streamdata.sources.stores.hub import HubStore
         from streamdata.sources.stores.hub_api import HubPath
 
-        location = HubPath.parse(path)
-        store = HubStore(options, location, commits.get(location.repo), answers)
-        if store.commit:
-            commits[location.repo] = store.commit
-        return store
-    if scheme in {"gs", "gcs"}:
-        from streamdata.sources.stores.gcs import GcsStore
-
-        return GcsStore(options, path)
-    from streamdata.sources.stores.generic import FsspecStore
-
-    return FsspecStore(options, path)
+    location = HubPath.parse(path)
+    store = HubStore(options, location, commits.get(location.repo), answers)
+    if store.commit:
+        commits[location.repo] = store.commit
+    return store
 
 
 def list_files(store: Store, path: str) -> list[Entry]:

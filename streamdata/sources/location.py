@@ -1,6 +1,8 @@
 """What the user pointed at, listed once and then kept."""
 
 import os
+import re
+import socket
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,15 +10,20 @@ from typing import Any, cast
 
 from streamdata.core.ahead import flat_ahead
 from streamdata.core.errors import ConfigError
+from streamdata.core.per_process import importing
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.formats.base import Reading
+from streamdata.sources.job_listing import answers_in_job
 from streamdata.sources.listing import absolute, list_files, scheme_of, store_for
-from streamdata.sources.stores.answers import Answers
+from streamdata.sources.stores.answers import Answered, Answers
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import redact
 
 _LOOKUPS_AT_ONCE = 16
+# A path on disk may lead to another copy on each node, with other modification times.
+_SAME_FOR_ALL_RANKS = {"s3", "s3a", "hf", "http", "https", "gs", "gcs", "az", "abfs", "abfss"}
+_ENDPOINT_VARIABLES = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "STORAGE_EMULATOR_HOST")
 
 
 class Location:
@@ -26,6 +33,7 @@ class Location:
         self.commits = dict(commits or {})  # of the Hub repositories, once listed
         self._dataset = _as_dataset(data, reading.options.split)
         self._paths = [] if self._dataset is not None else _as_paths(data)
+        self._catalog: Catalog | None = None
 
     def at_commits(self, commits: dict[str, str]) -> "Location":
         """The same Hub repositories as they were at these commits."""
@@ -48,17 +56,31 @@ class Location:
     def identity(self) -> str:
         return self.catalog.identity()
 
-    @cached_property
+    @property
     def catalog(self) -> Catalog:
+        if self._catalog is None:  # Python 3.11's cached_property would list one source at a time
+            self._catalog = self._list()
+        return self._catalog
+
+    def _list(self) -> Catalog:
         if self._dataset is not None:
             indexed = hasattr(self._dataset, "__len__")
             return TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
+        if not any(scheme_of(path) in _SAME_FOR_ALL_RANKS for path in self._paths):
+            return self._list_files(Answers())
+        options, endpoints = self.reading.options, [os.environ.get(name) for name in _ENDPOINT_VARIABLES]
+        source = repr((self._paths, self.commits, options, options.storage_options, endpoints))
+        machine = socket.gethostname() if re.search(r"localhost|//127\.|\[::1]", source) else ""
+        with answers_in_job(source, machine) as answers:
+            return self._list_files(answers)
+
+    def _list_files(self, answers: Answers) -> Catalog:
         options = self.reading.options
         roots = [_root_of(path) for path in self._paths]
         _refuse_two_revisions(roots)
         stores: dict[str, Store] = {}
         for path, root in zip(self._paths, roots, strict=True):
-            stores[root] = stores.get(root) or store_for(path, options, self.commits, Answers())
+            stores[root] = stores.get(root) or store_for(path, options, self.commits, answers)
             if _is_hub_dataset(path):
                 return self._hub_dataset(stores[root])
             if options.config or (options.revision and scheme_of(path) != "hf"):
@@ -66,7 +88,10 @@ class Location:
 
         def listed(i: int) -> Iterator[list[tuple[Store, Entry]]]:
             store = stores[roots[i]]
-            yield [(store, entry) for entry in list_files(store, self._paths[i])]
+            shared = scheme_of(roots[i]) in _SAME_FOR_ALL_RANKS - {"hf"}  # the Hub's store has the answers already
+            yield [
+                (store, entry) for entry in list_files(Answered(store, answers) if shared else store, self._paths[i])
+            ]
 
         # Each URL costs a round trip, except on the Hub, where a folder is listed once.
         slow = len(roots) > 1 and all(scheme_of(root) not in {"file", "hf"} for root in stores)
@@ -76,8 +101,9 @@ class Location:
         return FileCatalog(files, self.reading)
 
     def _hub_dataset(self, store: Store) -> Catalog:
-        from streamdata.sources import hub_datasets
-        from streamdata.sources.stores.hub import HubStore
+        with importing.get():
+            from streamdata.sources import hub_datasets
+            from streamdata.sources.stores.hub import HubStore
 
         if len(self._paths) > 1:
             raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
@@ -100,7 +126,8 @@ def _is_hub_dataset(path: str) -> bool:
 def _root_of(path: str) -> str:
     """The part of a path that decides its store."""
     if scheme_of(path) == "hf":
-        from streamdata.sources.stores.hub_api import HubPath
+        with importing.get():
+            from streamdata.sources.stores.hub_api import HubPath
 
         return HubPath.parse(path).root
     return "" if scheme_of(path) == "file" else "/".join(path.split("/")[:3])

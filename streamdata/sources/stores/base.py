@@ -1,10 +1,14 @@
 """What every store offers: listing, and ranged reads that carry on from the byte where they broke."""
 
+import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import xxhash
 
 from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
@@ -21,6 +25,18 @@ class Entry(NamedTuple):
 
 
 _requests = PerProcess(lambda: threading.Semaphore(MAX_REQUESTS))
+_clients: weakref.WeakValueDictionary[str, PerProcess[Any]] = weakref.WeakValueDictionary()
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh128_hexdigest(ascii(parts).encode())
+
+
+def shared_client(connect: Callable[[], Any], options: SourceOptions, prefixes: tuple[str, ...]) -> PerProcess[Any]:
+    """One client, and so one pool of connections, for all sources with the same settings and environment."""
+    environment = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+    key = digest(prefixes, environment, options.storage_options, options.timeout)
+    return _clients.setdefault(key, PerProcess(connect))
 
 
 class Store(ABC):

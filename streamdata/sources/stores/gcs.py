@@ -7,7 +7,8 @@ from typing import Any
 import aiohttp
 
 from streamdata.core.errors import StorageError
-from streamdata.sources.stores.base import Entry
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.stores.base import Entry, shared_client
 from streamdata.sources.stores.generic import FsspecStore
 from streamdata.sources.stores.retry import DeniedError, LapsedError, MissingError, replaced
 
@@ -15,10 +16,14 @@ _ACCESS_REMEDY = "Check the Google credentials and their roles; for a public buc
 
 
 class GcsStore(FsspecStore):
+    def __init__(self, options: SourceOptions, url: str) -> None:
+        super().__init__(options, url)
+        self._filesystem = shared_client(self._connect, options, ("GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_"))
+
     def _settings(self) -> dict[str, Any]:
         silence = aiohttp.ClientTimeout(sock_connect=self.options.timeout, sock_read=self.options.timeout)
-        # Its caches would answer with the credentials and the listings of an earlier source.
-        return {"requests_timeout": silence, **self.options.storage_options, "skip_instance_cache": True}
+        uncached = {"skip_instance_cache": True, "use_listings_cache": False}  # or old credentials and listings return
+        return {"requests_timeout": silence, **self.options.storage_options, **uncached}
 
     def _failure(self, error: Exception, place: str) -> Exception:
         if isinstance(error, OSError) and str(error).startswith("Forbidden"):
@@ -37,7 +42,6 @@ class GcsStore(FsspecStore):
         try:
             data = self._attempt(file.path, lambda gcs: gcs.cat_file(file.path, start, stop, generation=generation))
         except MissingError:
-            self._filesystem.get().invalidate_cache()
             if self.stat(file.path) is None:
                 raise
             raise replaced(file.path) from None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from streamdata.core.errors import ConfigError, first_line
-from streamdata.core.per_process import PerProcess
+from streamdata.core.per_process import PerProcess, importing
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import (
@@ -37,6 +37,8 @@ class FsspecStore(Store):
 
     def _connect(self) -> Any:
         try:
+            with importing.get():
+                fsspec.get_filesystem_class(self._url.partition("://")[0])
             return fsspec.core.url_to_fs(self._url, **self._settings())[0]
         except ImportError as error:
             raise ConfigError(f"{self.show(self._url)}: a package is missing. {first_line(error)}.") from None

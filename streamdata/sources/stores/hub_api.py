@@ -16,7 +16,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from streamdata.core.errors import ConfigError, StorageError
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.answers import Answers, digest
+from streamdata.sources.stores.answers import Answers
+from streamdata.sources.stores.base import digest
 from streamdata.sources.stores.http import HttpStore, bad_header
 from streamdata.sources.stores.hub_tree import FOLDER, Node, cached
 from streamdata.sources.stores.retry import MissingError, retrying

@@ -1,8 +1,6 @@
 """S3 and its kin. s3fs supplies the client and the credentials; retries are ours, a page or a range at a time."""
 
-import os
 import re
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,10 +15,8 @@ from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
 from streamdata.core.errors import ConfigError, StorageError, first_line
-from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.answers import digest
-from streamdata.sources.stores.base import MAX_REQUESTS, Entry, Store
+from streamdata.sources.stores.base import MAX_REQUESTS, Entry, Store, shared_client
 from streamdata.sources.stores.retry import (
     DeniedError,
     LapsedError,
@@ -52,7 +48,6 @@ _BAD_CREDENTIALS = (
     boto.SSOError,
     boto.ConfigParseError,
 )
-_clients: "weakref.WeakValueDictionary[str, PerProcess[Any]]" = weakref.WeakValueDictionary()
 
 
 def _split(path: str) -> tuple[str, str]:
@@ -82,10 +77,8 @@ def _connect(given: dict[str, Any], timeout: float) -> Any:
 class S3Store(Store):
     def __init__(self, options: SourceOptions) -> None:
         super().__init__(options)
-        # Sources with the same settings share a client and its connections.
-        settings = options.storage_options, options.timeout
-        key = digest(settings, sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-        self._filesystem = _clients.setdefault(key, PerProcess(partial(_connect, *settings)))
+        connect = partial(_connect, options.storage_options, options.timeout)
+        self._filesystem = shared_client(connect, options, ("AWS_",))
 
     def show(self, path: str) -> str:
         return path
