@@ -31,6 +31,7 @@ from streamdata.transforms import (
     holdout,
     multiply,
     pack,
+    preferences,
     shuffle,
     take,
     tokenize,
@@ -100,6 +101,7 @@ class Pipeline:
     shuffle = shuffle.shuffle
     tokenize = tokenize.tokenize
     chat = chat.chat
+    preferences = preferences.preferences
     tool_calls = tool_calls.tool_calls
     pad = pack.pad
     pack = pack.pack

@@ -14,13 +14,14 @@ from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.log import warn
 from streamdata.integrations.evaluation import StreamEvaluation
 from streamdata.integrations.loaders import Batches, WatchedCollator, holds_streams
+from streamdata.integrations.preferences import PairEvaluation, stand_in_for_pairs
 from streamdata.runtime.loading.loader import Loader
 from streamdata.stream import Stream
 
 STATE_FILE = "streamdata_state.json"
 
 
-class TrainerMixin(StreamEvaluation):
+class TrainerMixin(PairEvaluation, StreamEvaluation):
     """Put it first among the bases of a Trainer: `class SFT(sd.TrainerMixin, trl.SFTTrainer)`.
 
     `train_dataset` and `eval_dataset` may then be streams. `loader_options=` are passed to the training loader.
@@ -31,7 +32,7 @@ class TrainerMixin(StreamEvaluation):
         keywords = dict(zip(names, arguments, strict=False)) | keywords
         streams = {key: keywords[key] for key in ("train_dataset", "eval_dataset") if holds_streams(keywords.get(key))}
         # Subclasses check and tokenize their data sets. A stream is ready as it is, so they get a stand-in.
-        stand_in = {"input_ids": [[0, 0]], "labels": [[0, 0]]}
+        stand_in = stand_in_for_pairs(streams, keywords.get("args")) or {"input_ids": [[0, 0]], "labels": [[0, 0]]}
         super().__init__(**keywords | {key: datasets.Dataset.from_dict(stand_in) for key in streams})
         for key, given in streams.items():
             setattr(self, key, given)

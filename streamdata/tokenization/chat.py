@@ -61,15 +61,19 @@ class ChatEncoder:
         if self._last_only:
             trained[:-1] = [False] * (len(trained) - 1)
         found = finder.find(messages, tools, text, trained)
-        if found.lost_thoughts:
-            warn(_LOST_THOUGHTS)
-        if tools and "tools" not in finder.template.source:
-            warn("the template leaves out the records' tools. Give one that writes them.")
+        _warn_of_losses(finder, tools, found.lost_thoughts, warn)
         if not finder.ends_answers:
             warn(_NO_END)
         if not {0, 1}.issuperset(weights):
             warn("labels cannot carry a turn's weight: a turn of any weight above 0 is trained in full.")
         return Rendered(text, found.spans, escape)
+
+    def render_unlabelled(self, conversation: Conversation, warn: Callable[[str], None], *, prompt: bool) -> Rendered:
+        """With `prompt`, as a model is asked for the next answer."""
+        finder, messages, tools, text, escape = self._spelled(conversation, prompt=prompt)
+        if not prompt:
+            _warn_of_losses(finder, tools, bool(finder.trace(messages, tools, text).unwritten), warn)
+        return Rendered(text, [], escape)
 
     def _spelled(
         self, conversation: Conversation, *, prompt: bool = False
@@ -134,7 +138,7 @@ class ChatEncoder:
         labels = np.full(len(encoded.ids), IGNORED_LABEL, dtype=np.int32)
         for i, (one, offset) in enumerate(zip(conversations, encoded.offsets.tolist(), strict=False)):
             ids = encoded.document(i)
-            for start, stop in self._cover(one, ids):
+            for start, stop in self._cover(one, ids) if one.answers else ():
                 labels[offset + start : offset + stop] = ids[start:stop]
         return encoded, labels
 
@@ -171,6 +175,13 @@ class ChatEncoder:
 
     def _parsed(self, text: str) -> Ids:
         return self._tokenizer.encode([text], parse_special=True).ids
+
+
+def _warn_of_losses(finder: AnswerFinder, tools: Any, lost_thoughts: bool, warn: Callable[[str], None]) -> None:
+    if lost_thoughts:
+        warn(_LOST_THOUGHTS)
+    if tools and "tools" not in finder.template.source:
+        warn("the template leaves out the records' tools. Give one that writes them.")
 
 
 def _acts_on_typed(finder: AnswerFinder, escaped: Any, escape: str) -> str:

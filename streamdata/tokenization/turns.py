@@ -77,7 +77,7 @@ def _turn(turn: Any, number: int, as_written: AsWritten) -> Turn:
     if not isinstance(turn, dict):
         raise BadConversationError(f"turn {number} is not an object with a role and content. Mend the record.")
     spelled = turn.get("role") or turn.get("from")
-    if (role := ROLES.get(name := str(spelled).lower())) is None:
+    if (role := ROLES.get(name := str(spelled).strip().lower())) is None:
         raise BadConversationError(f"turn {number} has the role {spelled!r}. Use system, user, assistant or tool.")
     if (content := turn.get("content")) is None:
         content = turn.get("value")

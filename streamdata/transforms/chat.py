@@ -2,28 +2,35 @@
 
 import datetime
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 import numpy as np
 import xxhash
 from pydantic import Field
 
 from streamdata.core.chaining import transform
-from streamdata.core.chunks import Documents, Records
+from streamdata.core.chunks import Documents, Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import Stage
 from streamdata.core.surrogates import SURROGATE_ERRORS
 from streamdata.tokenization.base import Tokenizer
-from streamdata.tokenization.chat import ChatEncoder
+from streamdata.tokenization.chat import ChatEncoder, Rendered
 from streamdata.tokenization.chat_template import ChatTemplate, TemplateRefusalError, template_sources
 from streamdata.tokenization.conversations import read_conversation
 from streamdata.tokenization.load import load_tokenizer
-from streamdata.tokenization.turns import BadConversationError
+from streamdata.tokenization.turns import AsWritten, BadConversationError
 from streamdata.transforms.columns import as_written, without_surrogates
 from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
 
 _NO_ANSWER = "the conversation has no answer to learn from. Add a trained assistant turn, or filter it out."
+
+T = TypeVar("T")
+
+
+class _NoAnswerError(BadConversationError):
+    reason = "no_answer"
 
 
 class ChatOptions(TokenizerOptions):
@@ -55,7 +62,8 @@ def chat(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
     `template=` is Jinja text, a file or `"gemma"`; the default is the tokenizer's own.
     """
     checked = ChatOptions.checked("chat", {"tokenizer": tokenizer, **options})
-    return Chat.of(source, load_tokenizer(tokenizer, accelerate=checked.accelerate), checked)
+    loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
+    return Chat(source, loaded, checked, *encoder_for(loaded, checked))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,20 +74,6 @@ class Chat(Encode):
     encoder: ChatEncoder
     template_digest: str
 
-    @classmethod
-    def of(cls, source: Stage, tokenizer: Tokenizer, options: ChatOptions) -> "Chat":
-        sources = template_sources(tokenizer, None if options.template is None else os.fspath(options.template))
-        variables = tokenizer.template_variables | options.variables
-        templates = {name: ChatTemplate(text, variables, options.date) for name, text in sources.items()}
-        encoder = ChatEncoder(
-            tokenizer,
-            templates,
-            last_only=options.labels == "last",
-            keep_rendered=options.template in {None, "gemma"},
-            parse_special=options.parse_special,
-        )
-        return cls(source, tokenizer, options, encoder, xxhash.xxh32_hexdigest(ascii(sources).encode()))
-
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"template": self.template_digest}
 
@@ -87,25 +81,13 @@ class Chat(Encode):
         def warn(message: str) -> None:
             scope.lane.notices.warn(f"chat: {message}")
 
-        kept, rendered = [], []
-        for position, record in enumerate(chunk.records):
-            try:
-                read = read_conversation(record, self.options.column, as_written(chunk, position, scope))
-                conversation = self.encoder.render(read, warn)
-            except BadConversationError as error:
-                scope.reject(chunk.tags[position], error.reason, str(error))
-            except RecursionError:
-                scope.reject(chunk.tags[position], "bad_conversation", "it is nested too deeply. Mend the record.")
-            except TemplateRefusalError as error:
-                message = f"the chat template refuses it: {error}. Mend the record, or give another template."
-                scope.reject(chunk.tags[position], "template_refused", message)
-            else:
-                if any(stop > start for start, stop in conversation.answers):
-                    kept.append(position)
-                    rendered.append(conversation)
-                else:
-                    scope.reject(chunk.tags[position], "no_answer", _NO_ANSWER)
-        chunk = chunk.pick(np.array(kept, dtype=np.int64))
+        def render(record: Record, written: AsWritten) -> Rendered:
+            rendered = self.encoder.render(read_conversation(record, self.options.column, written), warn)
+            if not any(stop > start for start, stop in rendered.answers):
+                raise _NoAnswerError(_NO_ANSWER)
+            return rendered
+
+        chunk, rendered = each_rendered(chunk, scope, render)
         try:
             (ids, offsets), labels = self.encoder.encode(rendered)
         except SURROGATE_ERRORS:
@@ -113,3 +95,34 @@ class Chat(Encode):
             mended = [one._replace(text=text) for one, text in zip(rendered, texts, strict=True)]
             (ids, offsets), labels = self.encoder.encode(mended)
         return Documents(chunk.tags, offsets, {"input_ids": ids, "labels": labels})
+
+
+def encoder_for(tokenizer: Tokenizer, options: ChatOptions) -> tuple[ChatEncoder, str]:
+    """The encoder, and a digest of its templates."""
+    sources = template_sources(tokenizer, None if options.template is None else os.fspath(options.template))
+    variables = tokenizer.template_variables | options.variables
+    encoder = ChatEncoder(
+        tokenizer,
+        {name: ChatTemplate(text, variables, options.date) for name, text in sources.items()},
+        last_only=options.labels == "last",
+        keep_rendered=options.template in {None, "gemma"},
+        parse_special=options.parse_special,
+    )
+    return encoder, xxhash.xxh32_hexdigest(ascii(sources).encode())
+
+
+def each_rendered(chunk: Records, scope: Scope, render: Callable[[Record, AsWritten], T]) -> tuple[Records, list[T]]:
+    """The records that can be rendered, and their renders. Any other is a bad record."""
+    kept, rendered = [], []
+    for position, record in enumerate(chunk.records):
+        try:
+            rendered.append(render(record, as_written(chunk, position, scope)))
+            kept.append(position)
+        except BadConversationError as error:
+            scope.reject(chunk.tags[position], error.reason, str(error))
+        except RecursionError:
+            scope.reject(chunk.tags[position], "bad_conversation", "it is nested too deeply. Mend the record.")
+        except TemplateRefusalError as error:
+            message = f"the chat template refuses it: {error}. Mend the record, or give another template."
+            scope.reject(chunk.tags[position], "template_refused", message)
+    return chunk.pick(np.array(kept, dtype=np.int64)), rendered

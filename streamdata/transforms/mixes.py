@@ -40,4 +40,6 @@ def check_same_meaning(mix: Interleave) -> None:
     if len(tokenizers) > 1 and len({tokenizer.definition_digest for tokenizer in tokenizers}) > 1:
         warn(f"interleave: the tokenizers ({listed}) share a vocabulary, but differ in their rules. Use one for all.")
     if len({stage.collator for stage in mix.streams}) > 1:
-        raise ConfigError("interleave: the inputs differ in their tool_calls. Put one tool_calls after the mix.")
+        raise ConfigError(
+            "interleave: the inputs differ in their tool_calls or preferences. Put one such stage after the mix."
+        )

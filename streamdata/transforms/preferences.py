@@ -1,0 +1,155 @@
+"""`preferences`: a prompt with a chosen and a rejected completion, to the ids that TRL gives them."""
+
+import datetime
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from pydantic import Field
+
+from streamdata.core.chaining import transform
+from streamdata.core.chunks import Documents, Record, Records, Tags, pick_tags
+from streamdata.core.collator import Collator
+from streamdata.core.cursor import Scope
+from streamdata.core.errors import ConfigError, DataError
+from streamdata.core.ragged import Ids
+from streamdata.core.stage import Output, Stage
+from streamdata.core.surrogates import SURROGATE_ERRORS, mend_surrogates
+from streamdata.tokenization.chat import ChatEncoder, Rendered
+from streamdata.tokenization.load import load_tokenizer
+from streamdata.tokenization.pairs import Pair, encode_texts, read_pair
+from streamdata.tokenization.turns import AsWritten
+from streamdata.transforms.chat import ChatOptions, each_rendered, encoder_for
+from streamdata.transforms.pair_batches import PairCollator, pair_documents
+from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
+
+_Overflow = Literal["drop", "truncate", "error"]
+
+
+class PreferencesOptions(TokenizerOptions):
+    max_length: int | None = Field(None, ge=2, description="The most tokens in a prompt with either completion.")
+    overflow: _Overflow | None = Field(None, description="What becomes of a longer pair. Default: drop, and warn.")
+    as_turns: bool = Field(False, description="Put pairs of plain text through the chat template.")
+    template: str | os.PathLike[str] | None = Field(None, description="As for chat.")
+    variables: dict[str, Any] = Field({}, description="As for chat.")
+    date: datetime.date = Field(ChatOptions.model_fields["date"].default, description="As for chat.")
+    parse_special: bool | None = Field(
+        None, description="Turn special-token strings into their ids. Default: in plain text, but not in turns."
+    )
+
+
+class _Keywords(TokenizerKeywords, total=False):
+    max_length: int | None
+    overflow: _Overflow | None
+    as_turns: bool
+    template: str | os.PathLike[str] | None
+    variables: dict[str, Any]
+    date: datetime.date | str
+    parse_special: bool | None
+
+
+@transform(PreferencesOptions, "records")
+def preferences(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+    """Turn `prompt`, `chosen` and `rejected`, as turns or text, into the pairs that `loader()` batches for DPO.
+
+    Without a `prompt`, it is what the two share. A pair beyond `max_length=` is dropped, or as `overflow=` says.
+    """
+    checked = PreferencesOptions.checked("preferences", {"tokenizer": tokenizer, **options})
+    if checked.overflow and checked.max_length is None:
+        raise ConfigError("preferences: overflow needs a max_length to go by. Give one, or remove overflow.")
+    loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
+    shared = {name: getattr(checked, name) for name in ("tokenizer", "template", "variables", "date")}
+    try:
+        encoder, digest = encoder_for(loaded, ChatOptions(**shared, parse_special=bool(checked.parse_special)))
+    except ConfigError as error:
+        if checked.template is not None or checked.as_turns:
+            raise
+        return Preferences(source, loaded, checked, str(error), "")  # pairs of plain text need no template
+    return Preferences(source, loaded, checked, encoder, digest)
+
+
+@dataclass(frozen=True, eq=False)
+class Preferences(Encode):
+    name = "preferences"
+
+    options: PreferencesOptions
+    encoder: ChatEncoder | str  # or why there is none
+    template_digest: str
+
+    @property
+    def collator(self) -> Collator:
+        return PairCollator()
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"template": self.template_digest}
+
+    def run(self, scope: Scope, own: None) -> Output[None, Documents]:
+        yield from super().run(scope, own)
+        seen = {key.reason if key.what == "drop" else key.what for key in scope.counts}
+        if scope.lane.count == 1 and "fitted" not in seen and seen & {"too_long", "answer_cut_off"}:
+            raise DataError(f"Every pair was dropped: none fits {self.options.max_length} tokens. Raise max_length.")
+
+    def apply(self, chunk: Records, scope: Scope) -> Documents:
+        def warn(message: str) -> None:
+            scope.lane.notices.warn(f"preferences: {message}")
+
+        def render(record: Record, written: AsWritten) -> list[Any]:
+            three: list[Any] = read_pair(record, written, as_turns=self.options.as_turns)
+            if isinstance(three[0], str):
+                if record.get("system") or record.get("tools"):
+                    warn("pairs of plain text leave out the records' system and tools. To write them, set as_turns.")
+                return three
+            if isinstance(self.encoder, str):
+                raise ConfigError(f"preferences: the pairs are conversations. {self.encoder}")
+            return [self.encoder.render_unlabelled(one, warn, prompt=not i) for i, one in enumerate(three)]
+
+        chunk, rendered = each_rendered(chunk, scope, render)
+        try:
+            pairs = self._encode(rendered)
+        except SURROGATE_ERRORS:
+            mended = [list(map(_mended, three)) for three in rendered]
+            scope.repair(chunk.tags[[a != b for a, b in zip(rendered, mended, strict=True)]], "lone_surrogate")
+            pairs = self._encode(mended)
+        return self._fitted(chunk.tags, pairs, scope)
+
+    def _encode(self, rendered: list[list[Any]]) -> list[Pair]:
+        texts = [one for three in rendered for one in three if isinstance(one, str)]
+        turns = [one for three in rendered for one in three if not isinstance(one, str)]
+        of_texts: list[Ids] = []
+        of_turns: list[Ids] = []
+        if texts:
+            of_texts = encode_texts(self.tokenizer, texts, parse_special=self.options.parse_special is not False)
+        if turns and not isinstance(self.encoder, str):
+            of_turns = list(map(self.encoder.encode(turns)[0].document, range(len(turns))))
+        ids = {True: iter(of_texts), False: iter(of_turns)}
+        return [Pair.of(*(next(ids[isinstance(one, str)]) for one in three)) for three in rendered]
+
+    def _fitted(self, tags: Tags, pairs: list[Pair], scope: Scope) -> Documents:
+        limit, overflow, kept = self.options.max_length, self.options.overflow, []
+        for i, pair in enumerate(pairs):
+            if limit is None or pair.length <= limit:
+                kept.append(i)
+            elif overflow == "error":
+                raise DataError(
+                    f"{scope.locate(tags[i])}: its {pair.length} tokens are more than the max_length of {limit}. "
+                    "Raise it, or set overflow to drop or truncate."
+                )
+            elif overflow == "truncate" and len(pair.prompt) < limit:
+                kept.append(i)
+                pairs[i] = pair.cut_to(limit)
+                scope.repair(tags[i : i + 1], "truncated")
+            else:
+                scope.drop(tags[i : i + 1], "answer_cut_off" if overflow == "truncate" else "too_long")
+                if overflow is None:
+                    scope.lane.notices.warn(
+                        f"Pairs longer than {limit} tokens are dropped; `streamdata stats` and loader.stats() count "
+                        "them. Raise max_length, or set overflow to drop (no warning), truncate or error."
+                    )
+        tags = pick_tags(tags, np.array(kept, dtype=np.int64))
+        scope.count_each(tags, "fitted")
+        return pair_documents(tags, [pairs[i] for i in kept])
+
+
+def _mended(one: str | Rendered) -> str | Rendered:
+    return mend_surrogates(one) if isinstance(one, str) else one._replace(text=mend_surrogates(one.text))
