@@ -20,6 +20,7 @@ P = TypeVar("P", bound=Pipeline)
 
 _LISTED_AT_ONCE = 16
 _PATHS = {"path", "file", "terms_file"}
+_NESTED = {"experiments", "file", "filter", "chat"}  # may hold mappings with paths of their own
 _PATHS_OR_NAMES = {"tokenizer", "template", "tools"}
 _FILE_ENDINGS = (".json", ".jsonl", ".model", ".jinja", ".j2", ".txt")
 
@@ -147,11 +148,10 @@ def _arguments(entries: dict[str, Node], keys: KeyPath, *, paths: bool = True) -
     arguments = {key: node.evaluate((*keys, key)) for key, node in entries.items()}
     for key, node in entries.items() if paths else ():
         value = arguments[key]
-        if key == "experiments" and isinstance(node.value, list):
-            arguments[key] = [
-                _arguments(item.value, (*keys, key, index)) if isinstance(item.value, dict) else value[index]
-                for index, item in enumerate(node.value)
-            ]
+        if key in _NESTED and isinstance(node.value, dict):
+            arguments[key] = _arguments(node.value, (*keys, key))
+        elif key in _NESTED and isinstance(node.value, list):
+            arguments[key] = [_arguments({key: item}, keys)[key] for item in node.value]
         elif key in _PATHS:
             paths_given = value if isinstance(value, list) else [value]
             found = [absolute(path, node.folder) if path and isinstance(path, str) else path for path in paths_given]

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 from streamdata.sources.options import Format
 
 
-class SourceKeywords(TypedDict, total=False):
+class ReadingKeywords(TypedDict, total=False):
     format: Format | None
     records: str | None
     members: str | None
@@ -19,7 +19,6 @@ class SourceKeywords(TypedDict, total=False):
     skip_rows: int
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
     column: str | None
-    tokenizer: Any
     config: str | None
     split: str | None
     revision: str | None
@@ -31,3 +30,7 @@ class SourceKeywords(TypedDict, total=False):
     max_errors: int
     max_record_bytes: int
     max_expansion: int
+
+
+class SourceKeywords(ReadingKeywords, total=False):
+    tokenizer: Any
