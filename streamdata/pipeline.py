@@ -25,6 +25,7 @@ from streamdata.sources.source import Source
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms import (
     chat,
+    decontaminate,
     filter,
     format,
     functions,
@@ -94,6 +95,7 @@ class Pipeline:
     map = functions.map
     flat_map = functions.flat_map
     format = format.format
+    decontaminate = decontaminate.decontaminate
     holdout = holdout.holdout
     sample = take.sample
     take = take.take

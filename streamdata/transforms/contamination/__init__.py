@@ -1,0 +1,1 @@
+"""Finds the items of benchmarks in text, for `decontaminate` and `overlap`."""
