@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from typing import Annotated, Any, Self, TypedDict, Unpack
 
 import ahocorasick
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from streamdata.core.chaining import transform
@@ -25,6 +27,7 @@ from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.items import read_items
 from streamdata.transforms.columns import texts_of, with_column
 from streamdata.transforms.functions import Function, Keep
+from streamdata.transforms.repeats import repeating
 from streamdata.transforms.scripts import Script, share_of_script, translation_pattern
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
@@ -47,6 +50,7 @@ class FilterOptions(Options):
     column: str = Field("text", description="The text that the rules look at.")
     min_chars: int | None = Field(None, ge=0)
     max_chars: int | None = Field(None, ge=0)
+    max_repeats: int | None = Field(None, ge=2, description="Drop text in which a short period repeats this often.")
     script: Script | None = None
     min_script_ratio: Ratio | None = Field(None, description="Of all characters, spaces included.")
     max_script_ratio: Ratio | None = None
@@ -95,6 +99,7 @@ class _Keywords(TypedDict, total=False):
     column: str
     min_chars: int | None
     max_chars: int | None
+    max_repeats: int | None
     script: Script | None
     min_script_ratio: float | None
     max_script_ratio: float | None
@@ -122,7 +127,10 @@ def filter(source: Stage, fn: Callable[[Record], Any] | str | None = None, **rul
 
     Rules look at the text in `column`, or compare a `field`. Each rule counts its own drops.
     """
-    options = FilterOptions.checked("filter", {"fn": fn, **rules})
+    return filtered(source, FilterOptions.checked("filter", {"fn": fn, **rules}))
+
+
+def filtered(source: Stage, options: FilterOptions) -> Stage:
     if options.has_rules:
         source = Filter(source, options, Terms(options) if options.terms or options.terms_file else None)
     return source if options.fn is None else Keep(source, options.fn)
@@ -162,6 +170,10 @@ def _read_terms(options: FilterOptions) -> list[str]:
     return [term for term in terms if term]
 
 
+def _each(passes: Callable[[str], Any], texts: list[str]) -> NDArray[np.bool_]:
+    return np.array([bool(passes(text)) for text in texts], dtype=bool)
+
+
 @dataclass(frozen=True, eq=False)
 class Filter(PerItem[Records, Records]):
     name = "filter"
@@ -181,7 +193,13 @@ class Filter(PerItem[Records, Records]):
         fields = [field, field.partition(".")[0]] if field else []
         return with_column(later, *fields, *([self.options.column] if any(self._text_rules()) else []))
 
-    def _text_rules(self) -> Iterator[tuple[str, Callable[[str], Any]]]:
+    def _text_rules(self) -> Iterator[tuple[str, Callable[[list[str]], NDArray[np.bool_]]]]:
+        for reason, passes in self._rules_for_one_text():
+            yield reason, partial(_each, passes)
+        if (times := self.options.max_repeats) is not None:
+            yield "max_repeats", lambda texts: ~repeating(texts, times)
+
+    def _rules_for_one_text(self) -> Iterator[tuple[str, Callable[[str], Any]]]:
         rules, script = self.options, self.options.script or ""
         if (least := rules.min_chars) is not None:
             yield "min_chars", lambda text: len(text) >= least
@@ -210,8 +228,7 @@ class Filter(PerItem[Records, Records]):
             chunk = chunk.pick(np.flatnonzero([outcome is True for outcome in outcomes]))
         for reason, passes in self._text_rules():
             chunk, texts = texts_of(chunk, self.options.column, scope)
-            kept = np.array([bool(passes(text)) for text in texts], dtype=bool)
-            if not kept.all():
+            if not (kept := passes(texts)).all():
                 scope.drop(chunk.tags[~kept], reason)
                 chunk = chunk.pick(np.flatnonzero(kept))
         return chunk

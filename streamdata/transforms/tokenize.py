@@ -1,6 +1,7 @@
 """`tokenize`: a column of text to documents of ids."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -11,12 +12,14 @@ from streamdata.core.chaining import transform
 from streamdata.core.chunks import Documents, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import ConfigError
+from streamdata.core.keyed import make_key
 from streamdata.core.options import Options
 from streamdata.core.stage import Kind, PerItem, Stage
 from streamdata.core.surrogates import SURROGATE_ERRORS
-from streamdata.tokenization.base import Tokenizer, wrap
+from streamdata.tokenization.base import Encoded, Tokenizer, wrap
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.columns import texts_of, without_surrogates
+from streamdata.transforms.fim import Fim, FimOptions
 
 _SLOW_CHUNK_BYTES = 1 << 18
 
@@ -32,6 +35,7 @@ class TokenizeOptions(TokenizerOptions):
         None, description="What ends each document: text, a token or an id. Default: EOS. False: nothing."
     )
     parse_special: bool = Field(False, description="Turn special-token strings in the text into their ids.")
+    fim: FimOptions | None = Field(None, description="Fill in the middle, drawn anew on each pass.")
 
 
 class TokenizerKeywords(TypedDict, total=False):
@@ -42,17 +46,20 @@ class _Keywords(TokenizerKeywords, total=False):
     column: str
     separator: int | str | Literal[False] | None
     parse_special: bool
+    fim: Mapping[str, object] | None
 
 
 @transform(TokenizeOptions, "records")
 def tokenize(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
     """Turn `column=` into `input_ids`: the reference tokenizer's, then one `separator=` (EOS by default).
 
-    Special-token strings in the text stay text unless `parse_special=True`.
+    Special-token strings in the text stay text unless `parse_special=True`. `fim={"rate": 0.5, "spm": 0.5}` moves
+    the middle of some documents to their end.
     """
     checked = TokenizeOptions.checked("tokenize", {"tokenizer": tokenizer, **options})
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
-    return Tokenize(source, loaded, checked, separator_ids(loaded, checked.separator))
+    fim = None if checked.fim is None else Fim.of(loaded, checked.fim)
+    return Tokenize(source, loaded, checked, separator_ids(loaded, checked.separator), fim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +94,11 @@ class Tokenize(Encode):
 
     options: TokenizeOptions
     separator: tuple[int, ...]
+    fim: Fim | None = None
+
+    @property
+    def redrawn(self) -> bool:
+        return bool(self.fim and self.fim.options.rate) or self.input.redrawn
 
     @property
     def chunk_bytes(self) -> int | None:
@@ -97,13 +109,10 @@ class Tokenize(Encode):
 
     def apply(self, chunk: Records, scope: Scope) -> Documents:
         chunk, texts = texts_of(chunk, self.options.column, scope)
-        parse_special = self.options.parse_special
         try:
-            encoded = self.tokenizer.encode(texts, parse_special=parse_special)
+            encoded = self._documents(chunk, texts, scope)
         except SURROGATE_ERRORS:
-            encoded = self.tokenizer.encode(without_surrogates(chunk, texts, scope), parse_special=parse_special)
-        if not parse_special:
-            encoded = self.tokenizer.without(encoded, self._unflagged_separator())
+            encoded = self._documents(chunk, without_surrogates(chunk, texts, scope), scope)
         ids, offsets = wrap(encoded, self.tokenizer.prefix, self.tokenizer.suffix, self.separator)
         documents = Documents(chunk.tags, offsets, {"input_ids": ids})
         if (empty := documents.lengths == 0).any():
@@ -111,10 +120,21 @@ class Tokenize(Encode):
             return documents.pick(np.flatnonzero(~empty))
         return documents
 
-    def _unflagged_separator(self) -> dict[str, int]:
-        """A separator such as `<end_of_turn>` must not come from the text, even if it is not flagged as special."""
+    def _documents(self, chunk: Records, texts: list[str], scope: Scope) -> Encoded:
+        if self.fim is None:
+            return self._encode(texts)
+        key = make_key(scope.lane.seed, scope.lane.names, "fim", scope.lane.pass_number)
+        return self.fim.encode(texts, chunk.tags, key, self._encode)
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        encoded = self.tokenizer.encode(texts, parse_special=self.options.parse_special)
+        return encoded if self.options.parse_special else self.tokenizer.without(encoded, self._unflagged_markers())
+
+    def _unflagged_markers(self) -> dict[str, int]:
+        """A marker such as `<end_of_turn>` must not come from the text, even if it is not flagged as special."""
+        markers = {*(self.separator if len(self.separator) == 1 else ()), *(self.fim.markers if self.fim else ())}
         added, special = self.tokenizer.added, self.tokenizer.special
-        return {text: i for text, i in added.items() if (i,) == self.separator and text.strip() and text not in special}
+        return {text: i for text, i in added.items() if i in markers and text.strip() and text not in special}
 
 
 def separator_ids(tokenizer: Tokenizer, separator: int | str | Literal[False] | None) -> tuple[int, ...]:

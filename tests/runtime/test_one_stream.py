@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from itertools import islice
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ import streamdata as sd
 from tests.support.data import batch_rows, rows_of, sentences, write_jsonl, write_shards
 
 STEPS, GLOBAL_BATCH = 6, 12
+BENCHMARK = Path(__file__).parents[1] / "golden" / "study" / "data" / "benchmark.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,8 @@ RECORD_STAGES = {
     "filter": lambda s: s.filter(odd_length),
     "flat_map": lambda s: s.flat_map(in_two),
     "one_of": lambda s: s.format(one_of=[{"template": "{{ text }}"}, {"template": "Q: {{ text }}"}]),
+    "decontaminate": lambda s: s.decontaminate(BENCHMARK, n=3),
+    "max_repeats": lambda s: s.filter(max_repeats=3),
     "take": lambda s: s.take(17),
     "sample": lambda s: s.sample(11),
     "multiply": lambda s: s.multiply(2),
@@ -67,6 +71,7 @@ def recipes(draw):
         "mix": draw(st.sampled_from(MIXES)),
         "nested": draw(st.booleans()),
         "shuffle": draw(st.sampled_from([None, 5, 1000])),
+        "fim": draw(st.sampled_from([None, {"tokens": [1, 2, 3]}])),
         "rows": draw(st.integers(0, len(ROWS) - 1)),
         "placement": draw(st.sampled_from([None, "overwrite", "boundary"])),
         "seed": draw(st.integers(0, 3)),
@@ -85,7 +90,7 @@ def build(folder, recipe, lanes=None):
         stream = sd.interleave({"inner": stream, "other": sd.source(folder / "mid")})
     if recipe["shuffle"]:
         stream = stream.shuffle(buffer=recipe["shuffle"])
-    stream = ROWS[recipe["rows"]](stream.tokenize("bytes")).with_seed(recipe["seed"])
+    stream = ROWS[recipe["rows"]](stream.tokenize("bytes", fim=recipe.get("fim"))).with_seed(recipe["seed"])
     if lanes is None:
         return stream
     if recipe["placement"]:

@@ -206,3 +206,23 @@ def test_a_blank_cell_is_a_null_among_numbers(tmp_path):
     (tmp_path / "a.csv").write_text("id,stars\na,4\nb,\nc,2\n")
     assert [record["id"] for record in sd.source(tmp_path).filter(field="stars", ge=3)] == ["a"]
     assert [record["id"] for record in sd.source(tmp_path).filter(field="stars", ne=4)] == ["b", "c"]
+
+
+def test_max_repeats_drops_periods_but_not_indents_and_rules(tmp_path):
+    line = "Click here to read the rest of this story on the site of our partner.\n"
+    dropped = ["a" * 32, "x" + "하🙂" * 32 + "y", " ".join(["spam"] * 32), f"Intro. {line * 32}", "=" * 256, "\n" * 32]
+    kept = ["", "a" * 31, "a" * 31, "ha" * 31 + "h", "spam " * 31, line * 31, f"{' ' * 40}x\n{'-' * 120}"]
+    assert filtered(tmp_path, kept + dropped, max_repeats=32) == (kept, {"max_repeats": len(dropped)})
+
+
+@pytest.mark.parametrize("times", [2, 3, 7, 32])
+def test_max_repeats_equals_a_regular_expression(tmp_path, times):
+    rng = random.Random(times)
+
+    def letters(most):
+        return "".join(rng.choices("abcdefghij가🙂", k=rng.randint(0, most)))
+
+    texts = [letters(4) + (letters(rng.choice([3, 110])) * times)[rng.randint(0, 1) :] + letters(4) for _ in range(80)]
+    expected = [text for text in texts if not re.search(rf"(.{{1,100}}?)\1{{{times - 1}}}", text)]
+    assert filtered(tmp_path, texts, max_repeats=times)[0] == expected
+    assert 0 < len(expected) < len(texts)
