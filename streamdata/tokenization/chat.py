@@ -1,7 +1,6 @@
 """Conversations to ids and answer-only labels."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from streamdata.tokenization.chat_template import GEMMA_END, ChatTemplate, Messa
 from streamdata.tokenization.conversations import Conversation, gemma_turns
 from streamdata.tokenization.turn_layout import any_of
 from streamdata.tokenization.turns import BadConversationError
+from streamdata.tokenization.typed_markers import TypedMarkers, text_in
 
 _MOST_VARIED = 64
 _LOST_THOUGHTS = (
@@ -47,10 +47,10 @@ class ChatEncoder:
         self._keep_rendered = keep_rendered and has_gemma_markers(tokenizer)
         self._finders = {name: AnswerFinder(template, tokenizer) for name, template in templates.items()}
         self._varied: dict[str, AnswerFinder] = {}  # by the template values of records
-        self._markers = {} if parse_special else dict(tokenizer.special)  # typed into a message, these stay text
+        markers = {} if parse_special else dict(tokenizer.special)
         for finder in self._finders.values():
-            self._markers |= finder.turn_markers
-        self._marker = any_of(self._markers)
+            markers |= finder.turn_markers
+        self._typed = TypedMarkers(tokenizer, markers)
 
     def render(self, conversation: Conversation, warn: Callable[[str], None]) -> Rendered:
         if conversation.rendered is not None and self._keep_rendered:
@@ -86,9 +86,9 @@ class ChatEncoder:
         # A value such as eos_token is meant as the token.
         typed = {key: value for key, value in variables.items() if not key.endswith("_token")}
         said = [one["content"] if len(one) == 2 else one for one in messages]  # a shortcut for plain turns
-        if self._marker.search("\n".join(_strings([*said, tools, typed]))):
+        if self._typed.found_in([*said, tools, typed]):
             plain, escape = text, unused_character(text)
-            messages, tools, typed = self._escaped([messages, tools, typed], escape)
+            messages, tools, typed = self._typed.escaped([messages, tools, typed], escape)
             finder = self._finder(name, variables | typed)
             if (text := finder.dialect.render(messages, tools, prompt=prompt)).replace(escape, "") != plain:
                 raise BadConversationError(_acts_on_typed(finder, [messages, tools, typed], escape))
@@ -116,24 +116,17 @@ class ChatEncoder:
         text, position, answers = "" if written.startswith(bos) else bos, 0, []
         for role, start, stop in gemma_turns(written):
             text += written[position:start]
-            turn = self._escaped(written[start : stop - len(GEMMA_END)], escape) + GEMMA_END
+            turn = self._typed.escaped(written[start : stop - len(GEMMA_END)], escape) + GEMMA_END
             if role == "model":
                 answers.append((len(text), len(text) + len(turn)))
             text, position = text + turn, stop
         text += written[position:]
         return Rendered(text, answers[-1:] if self._last_only else answers, escape if escape in text else "")
 
-    def _escaped(self, value: Any, escape: str) -> Any:
-        if isinstance(value, str):
-            return self._marker.sub(lambda typed: typed[0][0] + escape + typed[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escaped(key, escape): self._escaped(item, escape) for key, item in value.items()}
-        return [self._escaped(item, escape) for item in value] if isinstance(value, list) else value
-
     def encode(self, conversations: list[Rendered]) -> tuple[Encoded, Ids]:
         """The ids of the full renders, and their labels."""
         encoded = self._tokenizer.encode([one.text for one in conversations], parse_special=True)
-        typed = {i: self._encode_escaped(one.text, one.escape) for i, one in enumerate(conversations) if one.escape}
+        typed = {i: self._typed.encode(one.text, one.escape) for i, one in enumerate(conversations) if one.escape}
         encoded = encoded.replacing(typed)
         labels = np.full(len(encoded.ids), IGNORED_LABEL, dtype=np.int32)
         for i, (one, offset) in enumerate(zip(conversations, encoded.offsets.tolist(), strict=False)):
@@ -144,37 +137,8 @@ class ChatEncoder:
 
     def _cover(self, one: Rendered, ids: Ids) -> list[Span]:
         if one.escape:
-            return cover_by_prefixes(lambda text: self._encode_escaped(text, one.escape), one.text, ids, one.answers)
+            return cover_by_prefixes(lambda text: self._typed.encode(text, one.escape), one.text, ids, one.answers)
         return self._tokenizer.cover(one.text, ids, one.answers)
-
-    def _encode_escaped(self, text: str, escape: str) -> Ids:
-        markers, parts = ["", *self._marker.findall(text), ""], []
-        for (before, after), between in zip(pairwise(markers), self._marker.split(text), strict=True):
-            parts.append(self._encode_between(before, between, after, escape))
-            parts.append(np.array([self._markers[after]] if after else [], dtype=np.int32))
-        return np.concatenate(parts)
-
-    def _encode_between(self, before: str, text: str, after: str, escape: str) -> Ids:
-        """A text is encoded beside its markers, which may swallow its spaces or keep one from being added."""
-        ids = self._parsed(before + text + after)
-        ids = ids[bool(before) : len(ids) - bool(after)]
-        if escape not in text:
-            return ids
-        alone, typed = (self._tokenizer.encode([one]).ids for one in (text, text.replace(escape, "")))
-        # Go piece by piece unless the tokenizer can be told to ignore what is typed, and the markers change nothing.
-        if not np.array_equal(ids, alone) or not self._markers.keys() <= self._tokenizer.special.keys():
-            first, *others = (before + text + after).split(escape)
-            typed = np.concatenate([self._parsed(first), *(self._continued(piece, escape) for piece in others)])
-            typed = typed[bool(before) : len(typed) - bool(after)]
-        return self._tokenizer.spell_out(typed, self._markers)
-
-    def _continued(self, text: str, escape: str) -> Ids:
-        """The ids of a text that starts in the middle of a word."""
-        lead, ids = self._parsed(escape), self._parsed(escape + text)
-        return ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self._parsed(text)
-
-    def _parsed(self, text: str) -> Ids:
-        return self._tokenizer.encode([text], parse_special=True).ids
 
 
 def _warn_of_losses(finder: AnswerFinder, tools: Any, lost_thoughts: bool, warn: Callable[[str], None]) -> None:
@@ -185,22 +149,9 @@ def _warn_of_losses(finder: AnswerFinder, tools: Any, lost_thoughts: bool, warn:
 
 
 def _acts_on_typed(finder: AnswerFinder, escaped: Any, escape: str) -> str:
-    if any_of(finder.turn_markers).search("\n".join(_strings(escaped)).replace(escape, "")):
+    if any_of(finder.turn_markers).search(text_in(escaped).replace(escape, "")):
         return "the chat template may act on a turn marker that is typed in a message. Remove it."
     return (
         "the chat template acts on a special token that is typed in a message. "
         "Set parse_special: true if it is meant as that token, or else remove it."
     )
-
-
-def _strings(value: Any) -> list[str]:
-    found, pending = [], [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, str):
-            found.append(item)
-        elif isinstance(item, dict):
-            pending += [*item, *item.values()]
-        elif isinstance(item, list):
-            pending += item
-    return found

@@ -33,18 +33,18 @@ def read_conversation(record: Record, column: str | None, as_written: AsWritten)
         turns = [Turn(ROLES[role], value[start : stop - len(GEMMA_END)], {}) for role, start, stop in spans]
         return Conversation(turns, None, {}, rendered=value)
 
-    asked_in = prompt_column(record, name)
+    asked_in, completion = prompt_column(record, name), record.get("completion")
     if asked_in is None or (column is None and name in _COLUMNS):
         turns = _turns(value, name, as_written)
     else:
         turns = turns_or_text(value, "assistant", as_written)
-    if asked_in is not None and (turns[0].role == "assistant" or (column is None and name == "completion")):
+    if asked_in is not None and ((column is None and name == "completion") or _lacks_its_prompt(turns, name)):
         prompt = turns_or_text(record[asked_in], "user", as_written)
         # Many data sets repeat a question of the conversation in a column of its own.
         if name == "completion" or all(turn[:2] != prompt[-1][:2] for turn in turns):
             turns = _as_prompt(prompt) + turns
-    elif column is None and turns[-1].role != "assistant" and record.get("completion"):
-        turns = _as_prompt(turns) + turns_or_text(record["completion"], "assistant", as_written)
+    elif column is None and turns[-1].role != "assistant" and completion and isinstance(completion, str | list):
+        turns = _as_prompt(turns) + turns_or_text(completion, "assistant", as_written)
     return conversation_of(turns, record, as_written)
 
 
@@ -114,6 +114,12 @@ def _column_of(record: Record) -> str:
 
 def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
+
+
+def _lacks_its_prompt(turns: list[Turn], column: str) -> bool:
+    """A whole conversation may open with the assistant too, as a greeting."""
+    completes = column in {"chosen", "rejected", "completion"} or all(turn.role != "user" for turn in turns)
+    return completes and turns[0].role == "assistant"
 
 
 def _as_prompt(turns: list[Turn]) -> list[Turn]:

@@ -183,6 +183,11 @@ def test_a_conversation_spread_over_columns_or_parts(tmp_path, record, column, w
     assert answers(TOKENIZER, row) == [whole[-1]["content"] + "<|im_end|>"]
 
 
+def test_a_conversation_that_opens_with_a_greeting_takes_no_prompt(tmp_path):
+    turns = [assistant("Welcome."), QUESTION, ANSWER]
+    assert run(tmp_path, {"messages": turns, "prompt": "Write a dialogue."})[0] == ids_by_transformers(turns)
+
+
 RECORDS = [
     {"messages": [QUESTION, calling("ferry", to="제주"), RESULT, ANSWER], "tools": [nested(FERRY)]},
     {
