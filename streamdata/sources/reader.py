@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from streamdata.core.errors import DataError, StateError
 from streamdata.core.keyed import POINTS, draw, golden_points, make_key
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
+from streamdata.core.sharing import shared
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
 from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
@@ -23,6 +25,7 @@ from streamdata.sources.shares import Pieces, UnitShare
 
 _UNITS_IN_FLIGHT = 16  # from remote storage, over all lanes, when the files are read in order
 _BYTES_OPENED_AHEAD = 16 << 20  # a small file is fetched whole when it is opened
+_SHARED_UNIT_BYTES = 2 << 20  # lanes that split a larger unit, or a file that is one unit, read it once
 
 
 class _Visit(NamedTuple):
@@ -120,9 +123,12 @@ class Reader(Stage[Items, ReaderState]):
                 yield _Visit(piece, turn, file, data_file, shares[turn], groups[turn], start, length, span)
 
     def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Parcel]]:
-        first = 0
+        first, (unit, low, high, _), weights = 0, visit.share, visit.data_file.weights
+        read = partial(shape, visit.data_file, unit, columns, self.location.reading)
+        key, part = (self.location, self.source, visit.file, unit, columns), (low / POINTS, high / POINTS)
+        alone = high - low == POINTS or (len(weights) > 1 and weights[unit] <= _SHARED_UNIT_BYTES)
         with self._naming_faults(visit.file, visit):
-            for parcel in shape(visit.data_file, visit.share.unit, columns, self.location.reading):
+            for parcel in read() if alone else shared(key, part, read, Parcel.held_bytes):
                 if len(parcel.starts):
                     yield visit, first, parcel
                     first += len(parcel.starts)

@@ -71,6 +71,9 @@ class Parcel(NamedTuple):
     at_path: bool = False  # whether the format has already followed `records=`
     schema: Any = None  # Arrow's, if the records come from a table
 
+    def held_bytes(self) -> int:
+        return int(self.sizes.sum()) + 100 * len(self.sizes)
+
 
 class DataFile(ABC):
     """An opened file."""

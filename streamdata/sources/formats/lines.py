@@ -61,7 +61,8 @@ def numbered_lines(content: Content, options: SourceOptions) -> Iterator[tuple[i
 
 def _decode_chosen(lines: list[bytes], filled: Indices, decode: LineDecoder, wanted: Indices) -> Decoded:
     decoded = decode([lines[i] for i in filled[wanted].tolist()])
-    lines.clear()  # or each open unit would hold its text twice
+    if len(wanted) == len(filled):  # otherwise the rest may be for other lanes
+        lines.clear()  # or each open unit would hold its text twice
     return decoded
 
 
