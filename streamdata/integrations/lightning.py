@@ -1,0 +1,129 @@
+"""A Lightning data module whose checkpoints resume on any number of processes."""
+
+from collections.abc import Iterator
+from typing import Any, Unpack, cast
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from streamdata.core.errors import ConfigError
+from streamdata.integrations.placing import for_evaluation, for_training, restore
+from streamdata.runtime.loading.loader import Loader
+from streamdata.runtime.loading.preparing import LoaderKeywords
+from streamdata.stream import Stream
+
+_UNSET_EPOCHS = (None, -1, 1000)  # what Lightning makes of no `max_epochs`
+
+
+class StreamDataModule(LightningDataModule):
+    """`train` ends with `steps` or `epochs`, and the fit ends with it. The options are those of `Stream.loader`."""
+
+    def __init__(
+        self, train: Stream, validation: Stream | None = None, *, batch_size: int = 1, **options: Unpack[LoaderKeywords]
+    ) -> None:
+        super().__init__()
+        if train._run.length is None:
+            raise ConfigError("StreamDataModule needs the length of the run. End the stream with steps or epochs.")
+        self._train, self._validation, self._batch_size, self._options = train, validation, batch_size, options
+        self._steps_taken_from_stream: int | None = None
+        self.loader: Loader | None = None
+
+    @property
+    def _trainer(self) -> Trainer:
+        return cast(Trainer, self.trainer)
+
+    @property
+    def _layout(self) -> tuple[int, int]:
+        """The data-parallel rank and world size."""
+        sampler = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return sampler["rank"], sampler["num_replicas"]
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        trainer, stream = self._trainer, for_training(self._train, *self._layout)
+        self.loader = loader = stream.loader(self._batch_size, **self._options)
+        if len(stream._run.timeline.batch_sizes) > 1:
+            raise ConfigError(
+                "Lightning cannot follow a schedule of batch sizes. Train with one size, and go on with the next in "
+                "a stream that has continue_from(state)."
+            )
+        if trainer.accumulate_grad_batches != loader.batches_per_step:
+            raise ConfigError(
+                f"A step of the stream is {loader.batches_per_step} batch(es) of {self._batch_size} on each of "
+                f"{self._layout[1]} process(es). Set accumulate_grad_batches={loader.batches_per_step}."
+            )
+        if trainer.max_epochs not in (1, *_UNSET_EPOCHS):
+            raise ConfigError(
+                f"max_epochs={trainer.max_epochs} would repeat the whole stream, row for row. Remove it, and end the "
+                f"stream with epochs({trainer.max_epochs}, global_batch_size=...)."
+            )
+        trainer.fit_loop.max_epochs = -1  # so that a finished run can be made longer
+        self._end_after(0)
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        follower = _Follower(loader, self._layout[1], stream._run.timeline.end_step)
+        callbacks[:] = [follower, *(callback for callback in callbacks if not isinstance(callback, _Follower))]
+
+    def _end_after(self, steps_done: int) -> None:
+        last = steps_done + cast(int, self._train._run.timeline.end_step) - cast(Loader, self.loader).step
+        if self._trainer.max_steps in (-1, self._steps_taken_from_stream):
+            self._trainer.fit_loop.epoch_loop.max_steps = self._steps_taken_from_stream = last
+
+    def train_dataloader(self) -> "_Batches":
+        return _Batches(cast(Loader, self.loader))
+
+    def val_dataloader(self) -> Any:
+        if self._validation is None:
+            return []
+        options = self._options | {"audit": None}
+        return for_evaluation(self._validation, *self._layout).loader(self._batch_size, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning asks every process and writes the first one's answer, so each answers for all."""
+        if self.loader is None:
+            return {}
+        return {"state": self.loader.gather_state(), "global_step": self._trainer.global_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.loader is not None and self._trainer.state.fn == "fit":
+            restore(self.loader, self._train, state_dict["state"])
+            self._end_after(state_dict["global_step"])
+
+
+class _Batches:
+    """Keeps the loader's own state from Lightning, which would save one process's lanes alone."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader
+
+    def state_dict(self) -> dict[str, Any]:  # without these two, Lightning warns that the data cannot be resumed
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _Follower(Callback):
+    """Keeps Lightning's loop in step with the loader."""
+
+    def __init__(self, loader: Loader, world_size: int, end_step: int | None) -> None:
+        self._loader, self._round, self._end_step = loader, world_size * loader.batch_size, end_step
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning finds the ends of steps and of the data by its count of batches, which was the old layout's."""
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        progress.increment_by(self._loader.state_dict()["row"] // self._round - progress.current.ready)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """It counts from 0 after a run that had finished, and would not validate at the end."""
+        if self._loader.step == self._end_step:
+            trainer.should_stop = True
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Another of Lightning's epochs would start the stream again."""
+        trainer.should_stop = True

@@ -1,0 +1,44 @@
+"""Puts a stream where a framework's process stands: at its rank, and at its checkpoint."""
+
+import copy
+from typing import Any
+
+from streamdata.core.errors import ConfigError
+from streamdata.runtime.lanes.sharding import Tail
+from streamdata.runtime.loading.loader import Loader
+from streamdata.stream import Stream
+
+
+def unsharded(stream: Stream, rank: int, world_size: int) -> Stream:
+    if (shard := stream._shard) and (shard.rank, shard.world_size) != (rank, world_size):
+        raise ConfigError(
+            f"The stream is sharded as rank {shard.rank} of {shard.world_size}, but the trainer runs as rank "
+            f"{rank} of {world_size}. Hand it over without shard()."
+        )
+    whole = copy.copy(stream)
+    whole._shard = None
+    return whole
+
+
+def tail_of(stream: Stream) -> Tail:
+    return stream._shard.tail if stream._shard else "repeat"
+
+
+def for_training(stream: Stream, rank: int, world_size: int) -> Stream:
+    return unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail_of(stream))
+
+
+def for_evaluation(stream: Stream, rank: int, world_size: int) -> Stream:
+    """Ranks are evened out with rows that have no labels, so that no row counts twice."""
+    tail = tail_of(stream) if stream._run.root.kind == "records" else "pad"
+    return unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail)
+
+
+def is_continued(stream: Stream) -> bool:
+    return False
+
+
+def restore(loader: Loader, stream: Stream, state: Any) -> None:
+    """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
+    if not (is_continued(stream) and isinstance(state, dict) and state.get("step") == loader.step):
+        loader.load_state_dict(state)
