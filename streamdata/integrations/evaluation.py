@@ -5,7 +5,10 @@ from typing import Any
 import torch
 
 from streamdata.core.chunks import IGNORED_LABEL
-from streamdata.integrations.loaders import Batches, StreamLoaders, holds_streams
+from streamdata.core.errors import ConfigError, did_you_mean
+from streamdata.integrations.batches import Batches
+from streamdata.integrations.loaders import StreamLoaders, holds_streams
+from streamdata.integrations.placing import for_evaluation
 from streamdata.stream import Stream
 
 
@@ -23,6 +26,11 @@ class StreamEvaluation(StreamLoaders):
             self.eval_dataset = usual
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if isinstance(eval_dataset, str) and holds_streams(self.eval_dataset):
+            names = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
+            if eval_dataset not in names:
+                advice = did_you_mean(eval_dataset, names) if names else "It is one stream, so give no name."
+                raise ConfigError(f"eval_dataset has no stream named '{eval_dataset}'. {advice}")
         chosen = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         chosen = self.eval_dataset if chosen is None else chosen
         return self._evaluation_batches(chosen) or super().get_eval_dataloader(eval_dataset)
@@ -33,8 +41,7 @@ class StreamEvaluation(StreamLoaders):
     def _evaluation_batches(self, given: Any) -> Batches | None:
         if not isinstance(given, Stream):
             return None
-        stream = self._sharded(given, "repeat" if given._run.root.kind == "records" else "pad")
-        return self._batches(self._loader_for(stream, self.args.eval_batch_size), stream)
+        return self._batches(for_evaluation(given, *self._layout), self.args.eval_batch_size)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         """The loss is the mean over all labelled tokens, whatever the batches and ranks."""

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from streamdata.core.errors import ConfigError
-from streamdata.integrations.loaders import Batches, StreamLoaders
+from streamdata.integrations.batches import Batches
+from streamdata.integrations.loaders import StreamLoaders
 from streamdata.stream import Stream
 
 

@@ -1,49 +1,13 @@
 import json
 
 import pytest
-import torch
 import transformers
 
 import streamdata as sd
-from tests.support.data import rows_of, write_shards
+from tests.integrations.tiny import arguments, mean_loss, model, trained_rows, warnings_in
+from tests.support.data import rows_of
 from tests.support.jobs import ROOT, finished, kill, read_until, torchrun
 from tests.support.training import audited_rows, run_in_bucket
-
-
-@pytest.fixture
-def documents(tmp_path):
-    write_shards(tmp_path / "web", 60)
-    return sd.source(tmp_path / "web").tokenize("bytes")
-
-
-def model():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=257, **sizes))
-
-
-def arguments(folder, kind=transformers.TrainingArguments, **changes):
-    usual = {"per_device_train_batch_size": 4, "use_cpu": True, "disable_tqdm": True, "logging_steps": 1}
-    return kind(str(folder / "out"), **usual | {"learning_rate": 1e-2} | changes)
-
-
-def trained_rows(trainer, **options):
-    seen = []
-    hook = trainer.model.register_forward_pre_hook(
-        lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True
-    )
-    trainer.train(**options)
-    hook.remove()
-    return seen
-
-
-def mean_loss(network, documents):
-    with torch.no_grad():
-        sums = [
-            network(d["input_ids"][None], labels=d["input_ids"][None]).loss * (len(d["input_ids"]) - 1)
-            for d in documents
-        ]
-    return float(sum(sums)) / sum(len(document["input_ids"]) - 1 for document in documents)
 
 
 def test_it_trains_on_exactly_the_stream_and_resumes_with_another_micro_batch(documents, tmp_path, monkeypatch):
@@ -69,6 +33,32 @@ def test_a_finite_stream_resumes_in_a_later_epoch(documents, tmp_path):
     trainer = sd.Trainer(model(), arguments(tmp_path, max_steps=7), train_dataset=stream)
     assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-3")) == whole[12:]
     assert len(whole) == 28
+    sd.Trainer(model(), arguments(tmp_path, max_steps=2), train_dataset=stream).train()  # it ends with an epoch
+    trainer = sd.Trainer(model(), arguments(tmp_path, max_steps=7), train_dataset=stream)
+    assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2")) == whole[8:]
+
+
+def test_a_damaged_or_missing_state_is_got_over_as_the_errors_say(documents, tmp_path):
+    endless = documents.pack(32)
+    stream, checkpoint = endless.steps(3, global_batch_size=4), tmp_path / "out" / "checkpoint-2"
+    sd.Trainer(model(), arguments(tmp_path, save_steps=2), train_dataset=stream).train()
+
+    def resumed(data, **changes):
+        trainer = sd.Trainer(model(), arguments(tmp_path, save_strategy="no", **changes), train_dataset=data)
+        return trained_rows(trainer, resume_from_checkpoint=str(checkpoint))
+
+    (checkpoint / "streamdata_state.json").write_text("{")
+    with pytest.raises(sd.StateError, match=r"is damaged\. Remove it"):
+        resumed(stream)
+    with pytest.raises(sd.StateError, match=r"is damaged\. Resume from another checkpoint, or set ignore_data_skip"):
+        resumed(endless, max_steps=3)
+    assert resumed(endless, max_steps=3, ignore_data_skip=True) == rows_of(endless)[:4]
+    (checkpoint / "streamdata_state.json").unlink()
+    assert resumed(stream) == rows_of(stream)[8:]
+    with pytest.raises(sd.StateError, match="Set ignore_data_skip"):
+        resumed(endless, max_steps=3)
+    assert resumed(endless, max_steps=3, ignore_data_skip=True) == rows_of(endless)[:4]
+    assert resumed(stream, ignore_data_skip=True) == rows_of(stream)[:4]
 
 
 @pytest.mark.parametrize(
@@ -141,8 +131,8 @@ def test_settings_that_would_mislead_get_a_warning(documents, tmp_path, caplog):
 
     stream = documents.pack(128).steps(2, global_batch_size=4)
     sd.Trainer(model(), arguments(tmp_path), transformers.default_data_collator, stream).train()
-    assert not [record for record in caplog.records if record.name == "streamdata"]
+    assert not warnings_in(caplog)
     sd.Trainer(model(), arguments(tmp_path, num_train_epochs=5), without_eos, stream).train()
-    epochs, labels = (record.message for record in caplog.records if record.name == "streamdata")
+    epochs, labels = warnings_in(caplog)
     assert "num_train_epochs has no effect" in epochs
     assert "where the stream labels 512" in labels
