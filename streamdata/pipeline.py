@@ -10,8 +10,7 @@ from typing import Any, Self
 from streamdata.core.errors import ConfigError
 from streamdata.core.options import OptionError, Options
 from streamdata.core.stage import Kind, Stage
-from streamdata.insertion.contents import Declared
-from streamdata.insertion.experiments import InjectOptions
+from streamdata.insertion.experiments import Declared, InjectOptions
 from streamdata.insertion.ledger import Ledger
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.program import variants

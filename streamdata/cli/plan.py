@@ -9,6 +9,7 @@ from streamdata.cli.output import histogram, show, show_json, table
 
 _COLUMNS = ("name", "mode", "items", "insertions", "tokens", "first", "last")
 _MISHAPS = {
+    "filtered": "further item(s) left out by its filter",
     "dropped": "item(s) dropped as too long",
     "truncated": "item(s) truncated",
     "outside_run": "insertion(s) outside the run",

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from streamdata.core.errors import did_you_mean
 from streamdata.core.options import Options
+from streamdata.sources.location import Location
 from streamdata.sources.options import Format
+from streamdata.transforms.filter import FilterOptions
+from streamdata.transforms.format import Template, Turn, refuse_single_braces, template_sources
 
-TYPES = ("add-texts-from-file", "add-tokens-from-file")
+TYPES = ("add-texts-from-file", "add-tokens-from-file", "add-conversations-from-file")
 MODES = ("random", "random-range", "explicit")
 LAST_POSITION = 1 << 62
 
@@ -18,10 +21,15 @@ Position = Annotated[int, Field(ge=0, le=LAST_POSITION)]
 
 
 class BaseExperiment(Options):
-    type: Literal["add-texts-from-file", "add-tokens-from-file"]
+    type: Literal["add-texts-from-file", "add-tokens-from-file", "add-conversations-from-file"]
     file: str | os.PathLike[str] = Field(description="Local or remote, in any format that a source reads.")
     name: str | None = Field(None, min_length=1, description="Keys the draws. Default: the file's name.")
     key: str | None = Field(None, description="The field to insert. Default: prompt, then text; or tokens.")
+    template: Template | None = Field(None, description="Writes the text to insert from the item's fields.")
+    messages: list[Turn] | None = Field(None, min_length=1, description="Writes a conversation from them.")
+    chat: dict[str, Any] | None = Field(None, description="Options of chat. Default: those of the stream's own.")
+    filter: FilterOptions | None = Field(None, description="The rules that an item must pass, as in filter.")
+    id_key: str | None = Field(None, description="The field with the item's own id, for the ledger.")
     seed: int | None = Field(None, description="Default: the stream's.")
     format: Format | None = None
     encoding: str | None = None
@@ -34,9 +42,26 @@ class BaseExperiment(Options):
             raise ValueError(f"experiments of type '{given}' are not supported. {did_you_mean(given, TYPES)}")
         return given
 
+    @field_validator("filter", mode="before")
+    @classmethod
+    def _function_alone(cls, given: Any) -> Any:
+        return {"fn": given} if isinstance(given, str) or callable(given) else given
+
+    @model_validator(mode="after")
+    def _one_content(self) -> Self:
+        if sum(form is not None for form in (self.key, self.template, self.messages)) > 1:
+            raise ValueError("key, template and messages each say what to insert; give one of them")
+        if self.template is not None and self.type == "add-conversations-from-file":
+            raise ValueError("template writes a text. Use messages, or for a chat template, chat: {template: ...}")
+        if self.template is not None or self.messages is not None:
+            if not self.holds_text:
+                raise ValueError("template and messages write text, so the type must be add-texts-from-file")
+            refuse_single_braces(template_sources(self.template, self.messages))
+        return self
+
     @property
     def holds_text(self) -> bool:
-        return self.type == "add-texts-from-file"
+        return self.type != "add-tokens-from-file"
 
 
 class Explicit(BaseExperiment):
@@ -56,11 +81,18 @@ class Explicit(BaseExperiment):
 class Random(BaseExperiment):
     mode: Literal["random"] = "random"
     repetitions: float = Field(1, ge=0, description="2.5 is two of each and a seeded half.")
-    add_eos: bool = True
+    repetitions_key: str | None = Field(None, description="The field with each item's own number of repetitions.")
+    add_eos: bool = Field(True, description="For conversations the default is false.")
     placement: Literal["overwrite", "boundary"] = Field(
         "overwrite", description="boundary inserts between documents and pushes the row's tail out."
     )
     overflow: Literal["error", "drop", "truncate"] = Field("error", description="An item longer than a row.")
+
+    @model_validator(mode="after")
+    def _one_dose(self) -> Self:
+        if self.repetitions_key is not None and self.repetitions != 1:
+            raise ValueError("repetitions and repetitions_key both say how often to insert an item; remove one")
+        return self
 
 
 class RandomRange(Random):
@@ -101,6 +133,14 @@ TaggedExperiment = Annotated[
     Discriminator(_mode_of),
     BeforeValidator(_known_mode),
 ]
+
+
+class Declared(NamedTuple):
+    """An experiment with its final name and its file."""
+
+    name: str
+    options: Experiment
+    location: Location
 
 
 class InjectOptions(Options):

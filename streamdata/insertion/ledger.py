@@ -22,12 +22,14 @@ _ROWS_AT_ONCE = 1 << 18
 _LIKE_A_FORMULA = re.compile(r"^(?=\s*[=+\-@']|[\t\r])")
 
 
-def _schema() -> "pa.Schema":
+def _schema(ids: "pa.Array | None" = None) -> "pa.Schema":
+    """Readers take columns by name and pass over others, so `id` needs no new version."""
     import pyarrow as pa
 
     numbers = dict.fromkeys(("item", "line", "repetition", "position", "length", "step"), pa.int64())
     columns = {"experiment": pa.string(), **numbers, "hash": pa.string(), "placement": pa.string()}
-    return pa.schema(columns | {"overlap": pa.bool_()}, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
+    columns |= {"overlap": pa.bool_()} | ({} if ids is None else {"id": ids.type})
+    return pa.schema(columns, metadata={_VERSION_KEY: str(FORMAT_VERSION)})
 
 
 class Ledger:
@@ -49,7 +51,7 @@ class Ledger:
     def to_arrow(self) -> "pa.Table":
         import pyarrow as pa
 
-        return pa.Table.from_batches(self._parts(), _schema())
+        return pa.Table.from_batches(self._parts(), _schema(self._ids()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as Parquet, CSV or JSONL, by the file's extension. The file appears whole or not at all."""
@@ -65,9 +67,20 @@ class Ledger:
                 file.writelines(msgspec.json.encode(row) + b"\n" for row in self)
                 return
             writer = pyarrow.csv.CSVWriter if kind == ".csv" else pyarrow.parquet.ParquetWriter
-            with writer(file, _schema()) as table:
+            with writer(file, _schema(self._ids())) as table:
                 for part in self._parts(for_spreadsheets=kind == ".csv"):
                     table.write_batch(part)
+
+    def _ids(self, *, for_spreadsheets: bool = False) -> "pa.Array | None":
+        """Of each item: numbers if all are, and otherwise text."""
+        import pyarrow as pa
+
+        if (ids := self._plan.ids) is None:
+            return None
+        if not any(isinstance(one, str) for one in ids):
+            return pa.array(ids, pa.int64())
+        escape = "'" if for_spreadsheets else ""
+        return pa.array([None if one is None else _LIKE_A_FORMULA.sub(escape, str(one)) for one in ids], pa.string())
 
     def _parts(self, *, for_spreadsheets: bool = False) -> Iterator["pa.RecordBatch"]:
         import pyarrow as pa
@@ -76,6 +89,7 @@ class Ledger:
         names = [_LIKE_A_FORMULA.sub("'", e.name) if for_spreadsheets else e.name for e in plan.experiments]
         # The prefix keeps a spreadsheet from taking a hash for a number.
         hashes = pa.array([f"x{digest:016x}" for digest in plan.hashes.tolist()], pa.string())
+        ids = self._ids(for_spreadsheets=for_spreadsheets)
         for start in range(0, len(plan), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             items, positions = plan.items[part], plan.positions[part]
@@ -91,18 +105,20 @@ class Ledger:
                 hashes.take(items),
                 pa.array(["overwrite", "boundary"]).take(plan.at_boundary[items].astype(np.int8)),
                 plan.overlapping[part],
+                *([] if ids is None else [ids.take(items)]),
             ]
-            yield pa.record_batch(columns, schema=_schema())
+            yield pa.record_batch(columns, schema=_schema(ids))
 
 
-def read_ledger(path: Path) -> "pa.Table":
+def read_ledger(path: Path, schema: "pa.Schema") -> "pa.Table":
+    """With the columns of `schema`, but without `id` if it was written without ids."""
     import pyarrow as pa
     import pyarrow.compute
     import pyarrow.csv
     import pyarrow.json
     import pyarrow.parquet
 
-    kind, schema = _kind_of(path), _schema()
+    kind = _kind_of(path)
     try:
         if kind == ".parquet":
             table = pyarrow.parquet.read_table(path)
@@ -110,11 +126,15 @@ def read_ledger(path: Path) -> "pa.Table":
             options = pyarrow.json.ParseOptions(explicit_schema=schema)
             table = pyarrow.json.read_json(path, parse_options=options) if path.stat().st_size else schema.empty_table()
         else:
-            table = pyarrow.csv.read_csv(path, convert_options=pyarrow.csv.ConvertOptions(column_types=schema))
-            names = pyarrow.compute.replace_substring_regex(table["experiment"], "^'", "")
-            table = table.drop_columns("experiment").append_column("experiment", names)
+            types = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""], strings_can_be_null=True)
+            table = pyarrow.csv.read_csv(path, convert_options=types)
+            for name in [field.name for field in table.schema if field.type == pa.string()]:
+                unescaped = pyarrow.compute.replace_substring_regex(table[name], "^'", "")
+                table = table.drop_columns(name).append_column(name, unescaped)
         if int((table.schema.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
             raise DataError(f"{path}: this ledger was written by a newer streamdata. Upgrade to read it.")
+        if "id" not in table.column_names or table["id"].null_count == len(table):
+            schema = _schema()
         return table.select(schema.names).cast(schema)
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
         raise DataError(f"{path} is not a ledger ({first_line(error)}). Give a file that `plan --out` wrote.") from None

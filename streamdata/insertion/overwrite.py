@@ -1,6 +1,6 @@
 """Writes the planned insertions into rows. No row affects another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
+from streamdata.core.errors import ConfigError
 from streamdata.core.ragged import Ids, Indices
 from streamdata.insertion.plan import Plan
 
@@ -24,6 +25,7 @@ class _Due(NamedTuple):
     item: int
     at_boundary: bool
     ids: Ids
+    labels: Ids
 
 
 def write_insertions(plan: Plan, rows: Rows, dense: Dense, row_starts: Indices) -> tuple[Dense, list[Written]]:
@@ -33,21 +35,37 @@ def write_insertions(plan: Plan, rows: Rows, dense: Dense, row_starts: Indices) 
         return dense, []
     # In place, though these may be views of a lane's documents: no token is ever part of a second row.
     fields = {name: np.require(array, requirements="W") for name, array in dense.fields.items()}
+    if plan.labels is not None and "labels" not in fields:
+        fields["labels"] = fields["input_ids"].copy()
     dense = Dense(fields, dense.lengths)
     items = plan.items[insertions]
     offsets = plan.positions[insertions] - row_starts[numbers]
     columns = (numbers, insertions, offsets, items, plan.at_boundary[items])
     written = []
     for number, group in groupby(zip(*(column.tolist() for column in columns), strict=True), key=lambda one: one[0]):
-        due = [_Due(index, offset, item, flag, plan.tokens.document(item)) for _, index, offset, item, flag in group]
+        due = [_Due(index, offset, item, flag, *plan.ids_and_labels(item)) for _, index, offset, item, flag in group]
         row = _Row(dense, number)
         if any(one.at_boundary for one in due):
             due = list(_make_room(row, due, _document_starts(rows, number)))
         start = int(row_starts[number])
+        if any(plan.conversations):
+            _refuse_padding_before_conversations(plan, due, start, int(dense.lengths[number]))
         for one in sorted(due, key=lambda one: one.item):
-            row.write(one.offset, one.ids)
+            row.write(one.offset, {"input_ids": one.ids, "labels": one.labels})
             written.append(Written(start // row.width, one.insertion, start + one.offset))
     return dense, written
+
+
+def _refuse_padding_before_conversations(plan: Plan, due: list[_Due], start: int, filled: int) -> None:
+    """An explicit position cannot be moved, and a model never meets a conversation that follows padding."""
+    for one in due:
+        experiment = int(plan.experiment_of[one.item])
+        if one.offset > filled and plan.conversations[experiment] and plan.is_explicit[one.item]:
+            raise ConfigError(
+                f"Experiment '{plan.experiments[experiment].name}', line {plan.lines[one.item]}: position "
+                f"{start + one.offset} lies behind padding. Give the conversation the start of its row, {start}."
+            )
+        filled = max(filled, one.offset + len(one.ids))
 
 
 class _Row:
@@ -56,11 +74,13 @@ class _Row:
         self._lengths, self._number = dense.lengths, number
         self.width = len(self._fields["input_ids"])
 
-    def write(self, offset: int, ids: Ids) -> None:
+    def write(self, offset: int, values: Mapping[str, Ids]) -> None:
+        """A field that `values` lacks gets the ids."""
+        ids = values["input_ids"]
         start, stop = max(0, offset), min(self.width, offset + len(ids))
         for name, array in self._fields.items():
             if name != "position_ids":
-                array[start:stop] = ids[start - offset : stop - offset]
+                array[start:stop] = values.get(name, ids)[start - offset : stop - offset]
                 continue
             # The insertion is a document of its own, and so is what remains of the one that it ends in.
             array[start:stop] = np.arange(stop - start)

@@ -61,6 +61,24 @@ class Area(NamedTuple):
     low: int
     high: int
     row_length: int
+    at_row_starts: bool = False
+
+    def gaps(self, occupied: Occupied) -> tuple[Indices, Indices]:
+        """The free spans, each from the first position at which an insertion may start."""
+        starts, stops = occupied.gaps(self.low, self.high)
+        if self.at_row_starts:
+            starts = np.minimum(-(-starts // self.row_length) * self.row_length, stops)
+        return starts, stops
+
+    def draw(self, lots: NDArray[np.uint64], lengths: np.ndarray) -> Indices:
+        """Uniformly, whatever is there already. It uses `lots` up."""
+        low, high, row, _ = self
+        if self.at_row_starts:
+            first = -(-low // row)
+            lots %= ((high - lengths.astype(np.int64)) // row + 1 - first).astype(np.uint64)
+            return (lots.view(np.int64) + first) * row
+        lots %= np.uint64(high - low)
+        return fit_in_row(lots.view(np.int64) + low, lengths, low, high, row)
 
 
 def fit_in_row(positions: Indices, lengths: np.ndarray, low: int | Indices, high: int | Indices, row: int) -> Indices:
@@ -72,8 +90,7 @@ def fit_in_row(positions: Indices, lengths: np.ndarray, low: int | Indices, high
 
 def place(keys: NDArray[np.uint64], lengths: np.ndarray, area: Area, occupied: Occupied) -> Indices:
     """A position for each key, added to `occupied`. Those that collide draw again; each round settles some."""
-    low, high, row = area
-    starts, stops = occupied.gaps(low, high)
+    (starts, stops), row = area.gaps(occupied), area.row_length
     if lengths.sum(dtype=np.int64) > (stops - starts).sum() or _longest_fit(starts, stops, row).max() < lengths.max():
         raise RangeFullError
     del starts, stops
@@ -82,11 +99,7 @@ def place(keys: NDArray[np.uint64], lengths: np.ndarray, area: Area, occupied: O
     attempt = 0
     while len(pending):
         lots, own = draw(keys[pending], attempt), lengths[pending]
-        if attempt < _BLIND_ATTEMPTS:
-            lots %= np.uint64(high - low)
-            drawn = fit_in_row(lots.view(np.int64) + low, own, low, high, row)
-        else:
-            drawn = _within_gaps(lots, own, area, occupied)
+        drawn = area.draw(lots, own) if attempt < _BLIND_ATTEMPTS else _within_gaps(lots, own, area, occupied)
         del lots
         drawn, order = in_order(drawn)
         own, pending = own[order], pending[order]
@@ -109,7 +122,7 @@ def _longest_fit(starts: Indices, stops: Indices, row: int) -> Indices:
 
 
 def _within_gaps(lots: NDArray[np.uint64], lengths: np.ndarray, area: Area, occupied: Occupied) -> Indices:
-    starts, stops = occupied.gaps(area.low, area.high)
+    starts, stops = area.gaps(occupied)
     room = _longest_fit(starts, stops, area.row_length)
     usable = room >= lengths.min()
     if room.max(initial=0) < lengths.max() or (stops - starts)[usable].sum() < lengths.sum(dtype=np.int64):

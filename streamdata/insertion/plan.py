@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from streamdata.core.keyed import draw
 from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.core.timeline import Timeline
-from streamdata.insertion.contents import Declared, content_hash
-from streamdata.insertion.experiments import Explicit
+from streamdata.insertion.contents import content_hash
+from streamdata.insertion.experiments import Declared, Explicit
+from streamdata.insertion.items import ItemId
 from streamdata.tokenization.base import Encoded
 
 
@@ -25,8 +26,12 @@ class Plan:
     timeline: Timeline
     experiments: Sequence[Declared]
     truncated: list[int]  # items, by experiment
+    filtered: list[int]
+    conversations: list[bool]
     first_items: Indices  # of each experiment
     tokens: Encoded
+    labels: Ids | None  # beside the ids, if any item is a conversation
+    ids: list[ItemId | None] | None  # the items' own, if any experiment has `id_key`
     lines: Indices
     positions: Indices
     items: NDArray[np.int32]
@@ -54,7 +59,7 @@ class Plan:
 
     @cached_property
     def hashes(self) -> NDArray[np.uint64]:
-        return np.array([content_hash(self.tokens.document(i)) for i in range(len(self.lines))], dtype=np.uint64)
+        return np.array([content_hash(*self.ids_and_labels(i)) for i in range(len(self.lines))], dtype=np.uint64)
 
     @cached_property
     def overlapping(self) -> NDArray[np.bool_]:
@@ -69,6 +74,10 @@ class Plan:
 
     def count_reaching_past(self, position: int) -> int:
         return int(np.count_nonzero(self.positions + self.lengths[self.items] > position))
+
+    def ids_and_labels(self, item: int) -> tuple[Ids, Ids]:
+        ids = self.tokens.document(item)
+        return ids, ids if self.labels is None else Encoded(self.labels, self.tokens.offsets).document(item)
 
     def content(self, insertion: int) -> Ids:
         return self.tokens.document(int(self.items[insertion]))

@@ -10,9 +10,10 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import draw, make_key, permutation
 from streamdata.core.log import warn
 from streamdata.core.ragged import Indices, offsets_of
+from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
-from streamdata.insertion.contents import Contents, Declared, read_contents
-from streamdata.insertion.experiments import Random, RandomRange
+from streamdata.insertion.contents import Contents, read_contents
+from streamdata.insertion.experiments import Declared, Explicit, Random, RandomRange
 from streamdata.insertion.placement import Area, Occupied, RangeFullError, in_order, place
 from streamdata.insertion.plan import Plan
 from streamdata.tokenization.base import Encoded, Tokenizer
@@ -26,22 +27,34 @@ class Placed(NamedTuple):
     repetitions: NDArray[np.int32]
 
 
-def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, timeline: Timeline, seed: int) -> Plan:
-    contents = [read_contents(declared, tokenizer, timeline.row_length) for declared in experiments]
+def make_plan(
+    experiments: Sequence[Declared],
+    root: Stage,
+    tokenizer: Tokenizer | None,
+    timeline: Timeline,
+    seed: int,
+    *,
+    padded: bool,
+) -> Plan:
+    contents = [read_contents(declared, root, tokenizer, timeline.row_length) for declared in experiments]
     first_items = offsets_of([len(content.lines) for content in contents])
     nothing = np.zeros(0, dtype=np.int64)
     # Explicit insertions go first, then the others in list order, so that appending an experiment moves nothing.
+    explicit = [c for one, c in zip(experiments, contents, strict=True) if isinstance(one.options, Explicit)]
     occupied = Occupied(
-        np.concatenate([nothing, *(content.positions for content in contents)]),
-        np.concatenate([nothing, *(c.positions + c.lengths for c in contents if len(c.positions))]),
+        np.concatenate([nothing, *(c.numbers[c.lengths > 0] for c in explicit)]),
+        np.concatenate([nothing, *((c.numbers + c.lengths)[c.lengths > 0] for c in explicit)]),
     )
     parts = [Placed(nothing, nothing.astype(np.int32), nothing.astype(np.int32))]
     for declared, content, first in zip(experiments, contents, first_items.tolist(), strict=False):
         if isinstance(declared.options, Random):
-            placed = _place_randomly(declared.name, declared.options, content, timeline, seed, occupied)
+            # Where a row's padding begins is not known ahead, so only its start is sure to lie before it.
+            at_row_starts = padded and content.labels is not None and declared.options.placement == "overwrite"
+            area = Area(*bounds_of(declared.name, declared.options, timeline), timeline.row_length, at_row_starts)
+            placed = _place_randomly(declared.name, declared.options, content, area, seed, occupied)
         else:
-            items = np.arange(len(content.lines), dtype=np.int32)
-            placed = Placed(content.positions, items, np.zeros_like(items))
+            items = np.flatnonzero(content.lengths).astype(np.int32)
+            placed = Placed(content.numbers[items], items, np.zeros_like(items))
         _warn_if_outside(declared, placed, content, timeline)
         parts.append(placed._replace(items=placed.items + np.int32(first)))
     del occupied
@@ -49,12 +62,19 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, time
     parts.clear()
     positions, order = in_order(columns.pop(0))
     ids = np.concatenate([nothing.astype(np.int32), *(content.tokens.ids for content in contents)])
+    conversations = [content.labels is not None for content in contents]
+    labels = [content.tokens.ids if content.labels is None else content.labels for content in contents]
+    own_ids = (one for content in contents for one in content.ids or [None] * len(content.lines))
     plan = Plan(
         timeline,
         experiments,
         [content.truncated for content in contents],
+        [content.filtered for content in contents],
+        conversations,
         first_items,
         Encoded(ids, offsets_of(np.concatenate([nothing, *(content.lengths for content in contents)]))),
+        np.concatenate(labels) if any(conversations) else None,
+        list(own_ids) if any(content.ids for content in contents) else None,
         np.concatenate([nothing, *(content.lines for content in contents)]),
         positions,
         *(column[order] for column in columns),
@@ -68,15 +88,15 @@ def make_plan(experiments: Sequence[Declared], tokenizer: Tokenizer | None, time
     return plan
 
 
-def _place_randomly(
-    name: str, options: Random, content: Contents, timeline: Timeline, seed: int, occupied: Occupied
-) -> Placed:
+def _place_randomly(name: str, options: Random, content: Contents, area: Area, seed: int, occupied: Occupied) -> Placed:
     key = make_key(seed if options.seed is None else options.seed, "insertion", name)
-    area = Area(*bounds_of(name, options, timeline), timeline.row_length)
     usable = np.flatnonzero(content.lengths).astype(np.int32)
-    if options.repetitions * len(usable) >= _MOST_INSERTIONS:
+    doses = (
+        content.numbers[usable] if options.repetitions_key is not None else np.full(len(usable), options.repetitions)
+    )
+    if doses.sum(dtype=np.float64) >= _MOST_INSERTIONS:
         raise ConfigError(f"Experiment '{name}' asks for more than {_MOST_INSERTIONS:,} insertions. Lower repetitions.")
-    counts = np.full(len(usable), int(options.repetitions), dtype=np.int64)
+    counts = doses.astype(np.int64)
     extra = int(options.repetitions % 1 * len(usable) + 0.5)
     counts[permutation(make_key(key, "fraction"), len(usable))[:extra]] += 1
     needed = int((counts * content.lengths[usable]).sum())
@@ -94,6 +114,8 @@ def _place_randomly(
             f"Experiment '{name}': the range {area.low:,} to {area.high:,} is too full for {int(counts.sum()):,} more "
             f"insertions of {needed:,} tokens in all, each within a row of {area.row_length}. "
             "Widen the range, lengthen the run, or lower repetitions."
+            + " A padded row takes one conversation, or several with placement: boundary."
+            * area.at_row_starts
         ) from None
 
 

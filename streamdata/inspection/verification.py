@@ -66,13 +66,14 @@ def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None,
 
 
 def _compare_ledgers(run: Run, path: Path, findings: Findings) -> None:
-    saved, planned = read_ledger(path), Ledger(run.plan).to_arrow()
+    planned = Ledger(run.plan).to_arrow()
+    saved = read_ledger(path, planned.schema)
     if len(saved) != len(planned):
         findings.add(f"{path} has {len(saved)} insertions, but the config plans {len(planned)}")
         return
     order = [(name, "ascending") for name in ("experiment", "item", "repetition")]
     saved, planned = saved.sort_by(order), planned.sort_by(order)
-    for column in planned.column_names:
+    for column in saved.column_names:
         if not saved[column].equals(planned[column]):
             rows = np.flatnonzero(saved[column].to_numpy() != planned[column].to_numpy())
             then, now = (table.slice(rows[0], 1).to_pylist()[0] for table in (saved, planned))
@@ -89,12 +90,13 @@ def _tokens_in_place(run: Run, stretch: Stretch) -> list[tuple[Written, int]]:
     ids, labels = stretch.content.fields["input_ids"], stretch.content.labels
     covered: dict[int, np.ndarray] = {}  # by an insertion that is listed later, and so wins
     for one in sorted(stretch.written, key=lambda one: -int(plan.items[one.insertion])):
-        planned, content = int(plan.positions[one.insertion]), plan.content(one.insertion)
+        planned = int(plan.positions[one.insertion])
+        content, masked = plan.ids_and_labels(int(plan.items[one.insertion]))
         movable = plan.at_boundary[plan.items[one.insertion]] and one.position // length == planned // length
         offset, row = one.position - one.row * length, one.row - stretch.first
         start, stop = max(0, offset), min(length, offset + len(content))
-        wanted = content[start - offset : stop - offset]
-        right = (ids[row, start:stop] == wanted) & (labels[row, start:stop] == wanted)
+        own = slice(start - offset, stop - offset)
+        right = (ids[row, start:stop] == content[own]) & (labels[row, start:stop] == masked[own])
         if plan.overlapping[one.insertion]:
             taken = covered.setdefault(row, np.zeros(length, dtype=bool))
             right |= taken[start:stop]

@@ -12,7 +12,7 @@ from streamdata.core.log import Notices
 from streamdata.core.ragged import Indices
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
-from streamdata.insertion.contents import Declared
+from streamdata.insertion.experiments import Declared
 from streamdata.insertion.overwrite import Written, write_insertions
 from streamdata.insertion.plan import Plan
 from streamdata.insertion.planner import make_plan
@@ -49,8 +49,8 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        self.require_rows("inject")
-        return make_plan(self.experiments, self.program.tokenizer, self.timeline, self.seed)
+        padded = self.require_rows("inject").strategy != "concat"
+        return make_plan(self.experiments, self.root, self.program.tokenizer, self.timeline, self.seed, padded=padded)
 
     @cached_property
     def fingerprint(self) -> Facts:

@@ -31,8 +31,12 @@ def locate_items(path: Any, **options: Any) -> Location:
 def read_items(path: Any) -> Iterator[Item]:
     source = Source(path if isinstance(path, Location) else locate_items(path))
     for chunk in read_whole(source):
-        for tag, place, record in zip(chunk.tags, chunk.tags["place"].tolist(), chunk.records, strict=True):
-            yield Item(record, abs(place), partial(source.locate, tag))
+        yield from items_in(chunk, source)
+
+
+def items_in(chunk: Records, source: Source) -> Iterator[Item]:
+    for tag, place, record in zip(chunk.tags, chunk.tags["place"].tolist(), chunk.records, strict=True):
+        yield Item(record, abs(place), partial(source.locate, tag))
 
 
 def read_whole(source: Source) -> Iterator[Records]:

@@ -37,11 +37,11 @@ class Turn(Options):
     content: Template
 
 
-def _sources(template: str | None, messages: list[Turn] | None) -> list[str]:
+def template_sources(template: str | None, messages: list[Turn] | None) -> list[str]:
     return [template or ""] + [text for turn in messages or () for text in (turn.role, turn.content)]
 
 
-def _refuse_single_braces(sources: list[str]) -> None:
+def refuse_single_braces(sources: list[str]) -> None:
     """Written as for `str.format`, a template would turn every record into the same text."""
     written = "\n".join(sources)
     if not re.search(r"\{[{%]", written) and (found := re.search(r"\{\s*([^\W\d][\w.]*)\s*\}", written)):
@@ -57,11 +57,11 @@ class Alternative(Options):
     def _one_output(self) -> Self:
         if (self.template is None) == (self.messages is None):
             raise ValueError("give either template or messages")
-        _refuse_single_braces(self.sources())
+        refuse_single_braces(self.sources())
         return self
 
     def sources(self) -> list[str]:
-        return _sources(self.template, self.messages)
+        return template_sources(self.template, self.messages)
 
     @property
     def usual_column(self) -> str:
@@ -92,7 +92,7 @@ class FormatOptions(Options):
         if self.one_of and not any(alternative.weight for alternative in self.one_of):
             raise ValueError("at least one weight must be above 0")
         if not self.one_of:
-            _refuse_single_braces(_sources(self.template, self.messages))
+            refuse_single_braces(template_sources(self.template, self.messages))
         return self
 
     def alternatives(self) -> list[Alternative]:
