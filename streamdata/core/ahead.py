@@ -87,6 +87,10 @@ class Task(Generic[T]):
         self._job, self._pool = _Job(call), _pool.get()
         self._pool.submit(self._job, due)
 
+    @property
+    def failed(self) -> bool:
+        return self._job.failure is not None
+
     def result(self) -> T:
         job = self._job
         with self._pool.lock:

@@ -85,6 +85,8 @@ class Span:
         return found
 
     def _is_spent(self, window: _Window, position: int) -> bool:
+        if window.data.failed:  # perhaps long ago, so whoever needs its bytes tries again
+            return True
         read_through = window.taken + _MARGIN_BYTES >= window.stop - window.start
         return window.stop <= position and (read_through or self._reads - window.used_at > _MOST_IDLE_READS)
 

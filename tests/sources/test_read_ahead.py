@@ -13,7 +13,7 @@ import pytest
 import streamdata as sd
 from streamdata.core.ahead import MOST_THREADS
 from tests.sources.reading import as_jsonl, as_parquet, put
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, Reply
 from tests.support.web import FileServer
 
 MB = 1_000_000
@@ -89,6 +89,18 @@ def test_a_first_record_costs_little_of_many_large_files(tmp_path):
         source = sd.source([f"{files.urls(proxy)[0]}?{number}" for number in range(20)])
         assert next(iter(source))["n"] == 0
         assert fetched(proxy) < 30 * MB
+
+
+def test_a_read_ahead_that_failed_does_not_spoil_a_later_attempt(tmp_path):
+    put(tmp_path / "a.jsonl", as_jsonl(records := rows(12)))
+    with FileServer(tmp_path) as files, Proxy(files.url) as proxy:
+        source = sd.source(files.urls(proxy), patience=0)
+        proxy.script(Reply(503), when=lambda request: request.start > MB)
+        with pytest.raises(sd.StorageError, match="gave up") as kept:
+            list(source)
+        proxy.reset()
+        assert list(source) == records
+        del kept
 
 
 def test_many_readers_share_one_budget(s3, tmp_path, monkeypatch):
