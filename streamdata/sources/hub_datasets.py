@@ -24,6 +24,7 @@ _TRANSLATED = {
     "csv": {"sep": "delimiter", "delimiter": "delimiter", "encoding": "encoding", "usecols": "columns"},
     "webdataset": {},
 }
+_BY_PATTERN = "Name the files with a pattern below the data set, without config and split."
 _WITHOUT_EFFECT = {"name", "version", "data_dir", "data_files", "description", "features", "batch_size", "chunksize"}
 
 
@@ -42,10 +43,7 @@ def resolve(store: HubStore, reading: Reading) -> tuple[Catalog, Reading]:
         return IterableCatalog(retrying(lambda: _streamed(store, builder.name, split), where.root, options)), reading
 
     if not (files := [(store, entry) for entry in map(store.stat, paths) if entry]):
-        raise ConfigError(
-            f"{where.root}: split '{split}' has no data files. "
-            "Name the files with a pattern below the data set, without config and split."
-        )
+        raise ConfigError(f"{where.root}: split '{split}' has no data files. {_BY_PATTERN}")
     if settings.get("sep") == "\t" and all(format_named(path) == "tsv" for path in paths):
         del settings["sep"]  # it comes from the names, and a mirror's state would not have it
     from_card = {translated[key]: value for key, value in settings.items()}
@@ -71,7 +69,7 @@ def _streamed(store: HubStore, kind: str, split: str) -> Any:
     except (OSError, httpx.HTTPError) as error:
         raise TransientError(first_line(error)) from None
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
-        raise ConfigError(f"{where.root}: datasets cannot stream it ({first_line(error)}).") from None
+        raise ConfigError(f"{where.root}: datasets cannot stream it ({first_line(error)}). {_BY_PATTERN}") from None
 
 
 def _card_settings(builder: Any) -> dict[str, Any]:

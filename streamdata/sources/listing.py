@@ -156,7 +156,7 @@ def _in_folder(store: Store, folder: str) -> list[Entry]:
     if "state.json" in files and "dataset_info.json" in files:  # save_to_disk; `map` leaves its caches beside the data
         return [entry for name, entry in files.items() if re.fullmatch(r"data-\d+-of-\d+\.arrow|dataset\.arrow", name)]
     if "_INCOMPLETE" in files:
-        raise StorageError(f"{store.show(folder)} holds an export that did not finish. Run the export again.")
+        raise StorageError(f"{store.show(folder)} holds an export that did not finish. Run it again with --overwrite.")
     kept = _without_clutter(files)
     data = {name: entry for name, entry in kept.items() if format_named(name) or "." not in posixpath.basename(name)}
     if store.options.format == "tokens":

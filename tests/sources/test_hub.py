@@ -95,6 +95,18 @@ def test_every_layout_gives_the_records_that_datasets_gives(hub, names, header, 
 
 
 @with_hub
+def test_a_split_without_files_has_a_remedy_that_works(hub, tmp_path):
+    records = write_shards(tmp_path / "data", 3)
+    splits = [{"split": "train", "path": "data/*"}, {"split": "test", "path": "moved/*"}]
+    repo = hub.repo(
+        tmp_path, {"configs": [card(data_files="data/*")["configs"][0], {"config_name": "b", "data_files": splits}]}
+    )
+    with pytest.raises(sd.ConfigError, match="with a pattern below the data set, without config and split"):
+        sd.source(repo.url, config="b", split="test")
+    assert list(sd.source(f"{repo.url}/data/*")) == records
+
+
+@with_hub
 def test_a_data_set_that_needs_a_script_has_remedies_that_work(hub, tmp_path):
     records = write_shards(tmp_path / "main/raw", 3)
     repo = hub.repo(tmp_path / "main")

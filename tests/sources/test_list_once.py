@@ -17,6 +17,7 @@ from tests.support.gcs import Gcs
 from tests.support.hub import hub, with_hub  # noqa: F401
 from tests.support.jobs import ROOT, finished, kill, run_script, started, torchrun
 from tests.support.proxy import Proxy, Reply
+from tests.support.s3 import free_port
 from tests.support.web import FileServer
 
 JOB = ROOT / "tests" / "sources" / "jobs" / "listing.py"
@@ -59,16 +60,20 @@ def test_ranks_under_torchrun_share_each_listing_and_never_an_old_one(hub, s3, t
 
 def test_other_launchers_share_through_the_process_group_and_outlive_a_dead_rank(s3, tmp_path):
     with Proxy(s3.endpoint) as proxy, ExitStack() as stack:
-        settings, asked, ranks = bucket_for(s3, proxy, tmp_path) | {"job": "group"}, threading.Event(), []
+        settings, asked, ranks = (
+            bucket_for(s3, proxy, tmp_path) | {"job": "group", "port": free_port()},
+            threading.Event(),
+            [],
+        )
         proxy.script("hang", 1, lambda request: "prefix=abandoned" in request.path and not asked.set())
         for rank in range(2):
             with mock.patch.dict("os.environ", RANK=str(rank)):
                 ranks.append(stack.enter_context(started([sys.executable, JOB, json.dumps(settings)])))
         assert asked.wait(200)
-        kill(ranks[0])
-        (tmp_path / "asked.0").touch()
-        finished(ranks[1])
-    assert found_by(1, tmp_path) == {"a": [2], "twice": [3], "abandoned": [2]}
+        kill(ranks[1])
+        (tmp_path / "asked.1").touch()
+        finished(ranks[0])
+    assert found_by(0, tmp_path) == {"a": [2], "twice": [3], "abandoned": [2]}
     assert listings(proxy) == {"a": 1, "twice": 2, "abandoned": 2}
 
 

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 import datasets
 import pytest
+from typer.testing import CliRunner
 
 import streamdata as sd
+from streamdata.cli import app
 from tests.sources.reading import put, read, refusal
 from tests.support.data import write_shards
 from tests.support.proxy import Proxy, Reply
@@ -98,6 +100,16 @@ def test_remedies_for_objects_and_saved_splits(tmp_path):
     splits.save_to_disk(tmp_path)
     assert "Choose from: dev" in refusal(tmp_path)
     assert read(splits, split="dev") == read(tmp_path, split="dev") == records
+
+
+def test_an_export_that_did_not_finish(tmp_path):
+    records, out = write_shards(tmp_path / "data", 4), tmp_path / "out"
+    export = ["export", str(put(tmp_path / "run.yaml", "sources: {web: {path: data}}")), str(out)]
+    assert CliRunner().invoke(app, export).exit_code == 0
+    (out / "_SUCCESS").rename(out / "_INCOMPLETE")
+    assert "Run it again with --overwrite" in refusal(out)
+    assert CliRunner().invoke(app, [*export, "--overwrite"]).exit_code == 0
+    assert read(out) == records
 
 
 def test_more_patience_outlasts_a_fault(tmp_path):

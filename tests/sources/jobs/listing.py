@@ -14,6 +14,7 @@ from streamdata.sources import job_listing
 settings = json.loads(sys.argv[1])
 folder, rank, found = Path(settings["folder"]), int(os.environ["RANK"]), {}
 attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+job_listing._PART_BYTES = 40  # as if the listings were large
 
 
 def count(name, data=None):
@@ -61,16 +62,16 @@ def under_torchrun():
 
 
 def with_a_process_group():
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{settings['port']}", rank=rank, world_size=2)
     count("a")
-    if rank == 0:
+    if rank == 1:
         count("twice")
         add_file("twice")
     dist.barrier()
-    if rank == 1:
+    if rank == 0:
         count("twice")
     dist.barrier()
-    if rank == 0:  # the server holds this request back, and the rank is gone before it has an answer
+    if rank == 1:  # the server holds this request back, and the rank is gone before it has an answer
         count("abandoned")
     job_listing.FRESH_SECONDS = 0.5
     meet("asked", 2)
