@@ -11,7 +11,7 @@ import xxhash
 
 from streamdata.core.chunks import Record
 from streamdata.sources.catalog import Catalog
-from streamdata.sources.formats.base import DataFile, Parcel, counted_parcel
+from streamdata.sources.formats.base import DataFile, Need, Parcel, counted_parcel
 from streamdata.sources.schema_nulls import UNSTATED_SCHEMA
 
 _UNIT_ROWS = 1000
@@ -84,7 +84,7 @@ class TableCatalog(Catalog, DataFile):
     def schema(self, unit: int) -> Any:
         return self._stored.features.arrow_schema
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         first, rows = unit * _UNIT_ROWS, self.weights[unit]
         for start in range(0, rows, _PARCEL_ROWS):
             records = rows_of(self._dataset[first + start : first + min(rows, start + _PARCEL_ROWS)])
@@ -110,7 +110,7 @@ class _Shard(DataFile):
             return self._dataset.features.arrow_schema
         return UNSTATED_SCHEMA if _from_tables(self._dataset._ex_iterable) else None
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         start = 0
         for records in iterate(self._dataset):
             yield counted_parcel(records, start, _ASSUMED_SHARD_ROWS, _ASSUMED_ROW_BYTES)

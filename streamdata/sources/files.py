@@ -56,10 +56,10 @@ class OpenFile:
         worth_it = self.remote and stop - start > SHORTEST_SPAN_BYTES
         return Span(self._store, self._entry, max(start, len(self._start)), stop) if worth_it else None
 
-    def blocks(self, start: int, stop: int) -> Iterator[bytes]:
+    def blocks(self, start: int, stop: int, shrink: int = 1) -> Iterator[bytes]:
         stop = min(stop, self.size)
         span = (announced(self._entry, start, stop) or self.span(start, stop)) if self.remote else None
-        count = max(1, round((stop - start) / self.block_bytes))
+        count = max(1, round((stop - start) * shrink / self.block_bytes))
         for i in range(count * (stop > start)):
             yield self.read_from(span, start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
 

@@ -18,11 +18,13 @@ from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
 from streamdata.core.sharing import shared
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
-from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError
+from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
 
+# Each shuffled source has units open in every lane, so with more sources each unit may hold less.
+_SOURCES_AT_FULL_SIZE, _MOST_SHRINK = 6, 8
 _UNITS_IN_FLIGHT = 16  # from remote storage, over all lanes, when the files are read in order
 _BYTES_OPENED_AHEAD = 16 << 20  # a small file is fetched whole when it is opened
 _SHARED_UNIT_BYTES = 2 << 20  # lanes that split a larger unit, or a file that is one unit, read it once
@@ -76,8 +78,10 @@ class Reader(Stage[Items, ReaderState]):
         catalog, lane = self.location.catalog, scope.lane
         own = own or ReaderState()
         piece, turn, reached = own.piece, own.turn, own.reached
+        shrink = min(max(1, len(lane.origins) // _SOURCES_AT_FULL_SIZE), _MOST_SHRINK) if lane.open_units else 1
+        need = Need(lane.columns, shrink)
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
-        parcels = flat_ahead(lambda visit: self._read(visit, lane.columns), self._visits(piece, turn, width), width, 1)
+        parcels = flat_ahead(lambda visit: self._read(visit, need), self._visits(piece, turn, width), width, 1)
         of_source = self.share_of_source(lane.count)
         with closing(Ahead(parcels) if catalog.remote else parcels) as loaded:
             yield Anchor(own)
@@ -122,10 +126,10 @@ class Reader(Stage[Items, ReaderState]):
                 start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
                 yield _Visit(piece, turn, file, data_file, shares[turn], groups[turn], start, length, span)
 
-    def _read(self, visit: _Visit, columns: frozenset[str] | None) -> Iterator[tuple[_Visit, int, Parcel]]:
+    def _read(self, visit: _Visit, need: Need) -> Iterator[tuple[_Visit, int, Parcel]]:
         first, (unit, low, high, _), weights = 0, visit.share, visit.data_file.weights
-        read = partial(shape, visit.data_file, unit, columns, self.location.reading)
-        key, part = (self.location, self.source, visit.file, unit, columns), (low / POINTS, high / POINTS)
+        read = partial(shape, visit.data_file, unit, need, self.location.reading)
+        key, part = (self.location, self.source, visit.file, unit, need), (low / POINTS, high / POINTS)
         alone = high - low == POINTS or (len(weights) > 1 and weights[unit] <= _SHARED_UNIT_BYTES)
         with self._naming_faults(visit.file, visit):
             for parcel in read() if alone else shared(key, part, read, Parcel.held_bytes):

@@ -32,6 +32,7 @@ CACHE_BYTES = 48 << 20
 SETTLING_CHARACTERS = 8 << 20
 
 _FIRST_UNASSIGNED = 0x378
+_CHECKED_AT_ONCE = 1 << 20
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -141,8 +142,9 @@ class Accelerated:
     def _safe(self, text: str) -> bool:
         if self._normalizers and not (self._normalizers == {"NFC"} and unicodedata.is_normalized("NFC", text)):
             return False
-        points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
-        return bool(_in_unicode_14().take(points[points >= _FIRST_UNASSIGNED]).all())
+        if len(text) > _CHECKED_AT_ONCE:  # the check takes some twenty bytes a character
+            return all(_assigned(text[i : i + _CHECKED_AT_ONCE]) for i in range(0, len(text), _CHECKED_AT_ONCE))
+        return _assigned(text)
 
     def passes_probe(self) -> bool:
         added = [token["content"] for token in self._backend.parts.added_tokens]
@@ -183,6 +185,11 @@ def _never_merged(backend: "Backend") -> list[int]:
     reference = backend.reference()
     tokenize, vocabulary = reference.model.tokenize, reference.get_vocab(with_added_tokens=False)
     return [i for token, i in vocabulary.items() if len(tokenize(token)) != 1 and not _BYTE_TOKEN.fullmatch(token)]
+
+
+def _assigned(text: str) -> bool:
+    points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    return bool(_in_unicode_14().take(points[points >= _FIRST_UNASSIGNED]).all())
 
 
 @cache

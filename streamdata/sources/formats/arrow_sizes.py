@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamdata.core.ragged import Indices, offsets_of
-from streamdata.sources.formats.base import too_large
+from streamdata.sources.formats.base import Need, too_large
 from streamdata.sources.options import SourceOptions
 
-MOST_BYTES = 1 << 18
 MOST_ROWS = 1024
 
 _TEXT = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
@@ -19,13 +18,13 @@ _VIEWS = {pa.string_view(), pa.binary_view()}
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray)
 
 
-def small_slices(table: Any, options: SourceOptions, rows_before: int) -> Iterator[tuple[int, Any]]:
+def small_slices(table: Any, options: SourceOptions, need: Need, rows_before: int) -> Iterator[tuple[int, Any]]:
     """Slices that are small when decoded, each with its first row's place, up to a row that is over the limit."""
     for start in range(0, len(table), MOST_ROWS):
         part = table.slice(start, MOST_ROWS)
         sizes = sum(map(_sizes, part.columns), np.zeros(len(part), np.int64))
         allowed = int(np.argmax(np.append(sizes > options.max_record_bytes, True)))
-        firsts = np.unique(offsets_of(sizes)[:allowed] // (2 * MOST_BYTES), return_index=True)[1].tolist()
+        firsts = np.unique(offsets_of(sizes)[:allowed] // (2 * need.parcel_bytes), return_index=True)[1].tolist()
         for first, stop in zip(firsts, [*firsts[1:], allowed], strict=False):
             yield start + first, part.slice(first, stop - first)
         if allowed < len(part):

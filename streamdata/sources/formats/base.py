@@ -9,6 +9,7 @@ import numpy as np
 from streamdata.core.ragged import Ids, Indices
 from streamdata.sources.options import SourceOptions
 
+PARCEL_BYTES = 1 << 18
 BARE_VALUE = ""  # the key under which an insertion file's bare string or list is delivered
 
 
@@ -16,6 +17,17 @@ class Reading(NamedTuple):
     options: SourceOptions
     eos_id: int | None = None  # these two are for token shards
     vocab_size: int | None = None
+
+
+class Need(NamedTuple):
+    """What a lane asks of a unit. Neither part changes the records' order or their tags."""
+
+    columns: frozenset[str] | None = None  # others may be left out
+    shrink: int = 1  # divides the size of blocks and parcels, where very many units are open at once
+
+    @property
+    def parcel_bytes(self) -> int:
+        return PARCEL_BYTES // self.shrink
 
 
 class UnreadableError(Exception):
@@ -83,12 +95,12 @@ class DataFile(ABC):
     may_be_parquet = False
 
     @abstractmethod
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
-        """The unit's records. Columns other than `columns` may be left out."""
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
+        """The unit's records."""
 
     def schema(self, unit: int) -> Any:
         """The Arrow schema of the unit's records, or None if they come from no table."""
-        return next((parcel.schema for parcel in self.read(unit, None)), None)
+        return next((parcel.schema for parcel in self.read(unit, Need())), None)
 
     def locate(self, unit: int, place: int | None) -> str:
         """A place in words. Unless a format says otherwise it is a line number, or minus a record's number."""
@@ -104,6 +116,18 @@ def ready(records: list[Any], faults: dict[int, Fault] | None = None) -> Callabl
         return Decoded([records[i] for i in chosen], own)
 
     return decode
+
+
+def take_out(raws: list[Any], wanted: Indices) -> list[Any]:
+    """Leaves the rest for other lanes. These go, or each open unit would hold its text twice."""
+    if len(wanted) == len(raws):
+        taken = raws.copy()
+        raws.clear()
+        return taken
+    taken = [raws[i] for i in wanted.tolist()]
+    for i in wanted.tolist():
+        raws[i] = None
+    return taken
 
 
 def row_parcel(
@@ -126,20 +150,25 @@ class Found(NamedTuple):
     raw: Any
 
 
-def in_parcels(found: Iterator[Found], total: int, decode: Callable[[list[Any]], Decoded]) -> Iterator[Parcel]:
+def in_parcels(
+    found: Iterator[Found], total: int, decode: Callable[[list[Any]], Decoded], need: Need
+) -> Iterator[Parcel]:
     """Parcels from a parser that finds one record at a time. The records before a fault are still delivered."""
 
     def parcel(group: list[Found]) -> Parcel:
         starts, sizes, places = (np.array([one[i] for one in group], dtype=np.int64) for i in range(3))
-        return Parcel(starts, sizes, total, places, lambda wanted: decode([group[i].raw for i in wanted.tolist()]))
+        raws = [one.raw for one in group]
+        group.clear()
+        return Parcel(starts, sizes, total, places, lambda wanted: decode(take_out(raws, wanted)))
 
     group: list[Found] = []
     try:
         for one in found:
             group.append(one)
-            if len(group) == 512 or one.start + one.size - group[0].start >= 1 << 18:
+            size = one.start + one.size - group[0].start
+            del one
+            if len(group) == 512 or size >= need.parcel_bytes:
                 yield parcel(group)
-                group = []
     except UnreadableError:
         yield parcel(group)
         raise

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from streamdata.sources.formats.base import UnreadableError
+from streamdata.sources.formats.base import PARCEL_BYTES, UnreadableError
 from streamdata.sources.formats.content import Content, releasing, take
 from streamdata.sources.options import SourceOptions
 
@@ -20,9 +20,8 @@ else:
     from backports import zstd
 
 
-_PIECE_BYTES = 1 << 18
 _ALWAYS_ALLOWED_BYTES = 256 << 20
-_MOST_HELD_BYTES = 32 << 20
+_MOST_COUNTED_BYTES = 32 << 20
 _CORRUPT = (zlib.error, OSError, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -59,7 +58,7 @@ def compression_of(head: bytes) -> str | None:
     return next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
 
 
-def decompress(blocks: Iterable[bytes], codec: str) -> Iterator[bytes]:
+def decompress(blocks: Iterable[bytes], codec: str, piece_bytes: int = PARCEL_BYTES) -> Iterator[bytes]:
     """Every joined stream in turn. Unlike the standard library's file classes, it refuses a damaged later one."""
     decoder = None
     for block in blocks:
@@ -69,7 +68,7 @@ def decompress(blocks: Iterable[bytes], codec: str) -> Iterator[bytes]:
                 break  # padding between streams
             decoder = decoder or DECOMPRESSORS[codec]()
             try:
-                piece = decoder.decompress(data, _PIECE_BYTES)
+                piece = decoder.decompress(data, piece_bytes)
             except _CORRUPT as error:
                 raise UnreadableError(f"the {codec} data is corrupt ({error}). Fetch the file again.") from None
             data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
@@ -84,7 +83,7 @@ def unpacks(head: bytes) -> bool:
     if (codec := compression_of(head)) is None:
         return False
     try:
-        DECOMPRESSORS[codec]().decompress(head, _PIECE_BYTES)
+        DECOMPRESSORS[codec]().decompress(head, PARCEL_BYTES)
     except _CORRUPT:
         return False
     return True
@@ -105,12 +104,20 @@ def _within_limit(pieces: Iterable[bytes], packed_bytes: int, options: SourceOpt
         yield piece
 
 
-def _refuse_early(prefix: bytes, codec: str, total: int, packed_bytes: int, options: SourceOptions) -> None:
-    """Scales up what a prefix unpacks to: parsing all the way to the limit could take minutes."""
-    unpacked = 0
+def _estimate(
+    first: bytes, prefix_bytes: int, codec: str, total: int, packed_bytes: int, options: SourceOptions
+) -> int:
+    """Scaled up from what a fixed prefix unpacks to, and rounded so that no library's habits show in it."""
+    prefix, unpacked = first[:prefix_bytes], 0
     for piece in _until_fault(decompress([prefix], codec)):
-        unpacked += len(piece)
-        check_expansion(unpacked * max(total, len(prefix)) // len(prefix), packed_bytes, options)
+        if (unpacked := unpacked + len(piece)) >= _MOST_COUNTED_BYTES:
+            # Parsing all the way to the limit could take minutes.
+            check_expansion(unpacked * max(total, len(prefix)) // len(prefix), packed_bytes, options)
+    unpacked = min(unpacked, _MOST_COUNTED_BYTES)
+    if len(first) <= prefix_bytes:
+        return unpacked
+    coarseness = max(0, unpacked.bit_length() - 6)
+    return max(unpacked >> coarseness << coarseness, prefix_bytes) * total // prefix_bytes
 
 
 def _until_fault(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -118,28 +125,10 @@ def _until_fault(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield from pieces
 
 
-def unpack(content: Content, codec: str, packed_bytes: int, options: SourceOptions) -> Content:
-    """The total is scaled up from what a fixed prefix unpacks to, rounded so that no library's habits show in it."""
+def unpack(content: Content, codec: str, packed_bytes: int, options: SourceOptions, piece_bytes: int) -> Content:
     prefix_bytes = 2 << 20 if codec == "bzip2" else 1 << 18  # bzip2 gives nothing until a whole block is in
     first = take(content.blocks, prefix_bytes + 1)
-    prefix_done = False
-
-    def packed() -> Iterator[bytes]:
-        nonlocal prefix_done
-        yield first[:prefix_bytes]
-        prefix_done = len(first) > prefix_bytes
-        yield first[prefix_bytes:]
-        yield from content.blocks
-
-    pieces, held, unpacked = decompress(packed(), codec), [], 0
-    for piece in pieces:
-        held.append(piece)
-        if prefix_done or (unpacked := unpacked + len(piece)) >= _MOST_HELD_BYTES:
-            break
-    total = min(unpacked, _MOST_HELD_BYTES)
-    if total == _MOST_HELD_BYTES:
-        _refuse_early(first[:prefix_bytes], codec, content.total, packed_bytes, options)
-    if len(first) > prefix_bytes:
-        coarseness = max(0, total.bit_length() - 6)
-        total = max(total >> coarseness << coarseness, prefix_bytes) * content.total // prefix_bytes
-    return Content(_within_limit(chain(releasing(held), pieces), packed_bytes, options), total)
+    total = _estimate(first, prefix_bytes, codec, content.total, packed_bytes, options)
+    held = [first[start : start + piece_bytes] for start in range(0, len(first), piece_bytes)]
+    pieces = decompress(chain(releasing(held), content.blocks), codec, piece_bytes)
+    return Content(_within_limit(pieces, packed_bytes, options), total)

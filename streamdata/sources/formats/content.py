@@ -4,10 +4,11 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from streamdata.sources.files import HEAD_BYTES
 
+T = TypeVar("T")
 Opener = Callable[..., Any]  # gives a file object that can seek, from the ranges that `Seekable` takes
 
 
@@ -30,7 +31,7 @@ def take(blocks: Iterator[bytes], size: int) -> bytes:
     return b"".join(taken)
 
 
-def releasing(held: list[bytes]) -> Iterator[bytes]:
+def releasing(held: list[T]) -> Iterator[T]:
     """Keeps no block that it has given."""
     while held:
         yield held.pop(0)

@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import Any
 
-from streamdata.sources.formats.base import Decoded, Fault, Found, Parcel, UnreadableError, in_parcels, too_large
-from streamdata.sources.formats.content import Content
+from streamdata.sources.formats.base import Decoded, Fault, Found, Need, Parcel, UnreadableError, in_parcels, too_large
+from streamdata.sources.formats.content import Content, releasing
 from streamdata.sources.formats.json_values import not_utf8
 from streamdata.sources.formats.lines import numbered_lines
 from streamdata.sources.options import SourceOptions
@@ -28,11 +28,11 @@ _REMEDY = (
 )
 
 
-def read_delimited(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Parcel]:
+def read_delimited(content: Content, options: SourceOptions, need: Need, usual_delimiter: str) -> Iterator[Parcel]:
     def decode(rows: list[dict[str, str] | Fault]) -> Decoded:
         return Decoded(rows, {position: row for position, row in enumerate(rows) if isinstance(row, Fault)})
 
-    return in_parcels(_rows(content, options, usual_delimiter), content.total, decode)
+    return in_parcels(_rows(content, options, usual_delimiter), content.total, decode, need)
 
 
 class _Lines:
@@ -45,15 +45,17 @@ class _Lines:
 
     def __iter__(self) -> Iterator[str]:
         for _, _, lines in numbered_lines(self._content, self._options):
-            for line in lines:
-                self.number, self.offset = self.number + 1, self.offset + len(line)
-                if self.offset - self.row_start > self._options.max_record_bytes:
-                    raise too_large(self._options, self.number)
-                try:
-                    yield line.removeprefix(codecs.BOM_UTF8).decode().replace("\r\n", "\n")
-                except UnicodeDecodeError as error:
-                    self.fault = not_utf8(error)
-                    yield line.decode(errors="replace")
+            yield from map(self._decoded, releasing(lines))
+
+    def _decoded(self, line: bytes) -> str:
+        self.number, self.offset = self.number + 1, self.offset + len(line)
+        if self.offset - self.row_start > self._options.max_record_bytes:
+            raise too_large(self._options, self.number)
+        try:
+            return line.removeprefix(codecs.BOM_UTF8).decode().replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            self.fault = not_utf8(error)
+            return line.decode(errors="replace")
 
 
 def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Found]:
@@ -66,16 +68,19 @@ def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Ite
     dialect, in_doubt = _dialect(delimiter, sample, options), not stated and delimiter == usual_delimiter
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
     lines = _Lines(content, options)
-    rows = csv.reader(islice(lines, options.skip_rows + bool(hint), None), strict=True, **dialect)
+    text = islice(lines, options.skip_rows + bool(hint), None)
+    rules = csv.reader((), strict=True, **dialect).dialect
     header: list[str] = []
     try:
-        for row in rows:
+        # A reader keeps four bytes for each character of its longest value, so none outlives its row.
+        while (row := next(csv.reader(text, rules), None)) is not None:
             if any(cell.strip() for cell in row) and row != [_END_OF_FILE]:
                 if not header:
                     header = _checked_header(row, lines.fault, place)
                 else:
-                    record = lines.fault or _record(header, row, delimiter, in_doubt=in_doubt)
-                    yield Found(lines.row_start, lines.offset - lines.row_start, place, record)
+                    record = [lines.fault or _record(header, row, delimiter, in_doubt=in_doubt)]
+                    row.clear()  # from here on only the parcel holds it
+                    yield Found(lines.row_start, lines.offset - lines.row_start, place, record.pop())
             lines.row_start, lines.fault, place = lines.offset, None, lines.number + 1
     except csv.Error as error:
         if "new-line character" in str(error):

@@ -12,7 +12,7 @@ import numpy as np
 
 from streamdata.sources.files import HEAD_BYTES, OpenFile, Seekable
 from streamdata.sources.formats import tokens, zip_archive
-from streamdata.sources.formats.base import DataFile, Parcel, Reading, UnreadableError, filters_need_parquet
+from streamdata.sources.formats.base import DataFile, Need, Parcel, Reading, UnreadableError, filters_need_parquet
 from streamdata.sources.formats.compression import compression_of, unpack, unpacks
 from streamdata.sources.formats.content import Content, Forward, Opener
 from streamdata.sources.formats.delimited import read_delimited
@@ -91,32 +91,32 @@ class _Whole(DataFile):
     def __init__(self, file: OpenFile, options: SourceOptions) -> None:
         self._file, self._options, self.weights = file, options, [1]
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
-        content = Content(self._file.blocks(0, self._file.size), self._file.size)
-        return read_content(content, self._file.shown, self._file.size, self._options, columns)
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
+        content = Content(self._file.blocks(0, self._file.size, need.shrink), self._file.size)
+        return read_content(content, self._file.shown, self._file.size, self._options, need)
 
 
 def read_content(
-    content: Content, name: str, packed_bytes: int, options: SourceOptions, columns: frozenset[str] | None
+    content: Content, name: str, packed_bytes: int, options: SourceOptions, need: Need
 ) -> Iterator[Parcel]:
     for _ in range(_MOST_LAYERS):
         if codec := compression_of(content.head):
-            content = unpack(content, codec, packed_bytes, options)
+            content = unpack(content, codec, packed_bytes, options, need.parcel_bytes)
     if compression_of(content.head):
         raise UnreadableError(f"it is compressed more than the limit of {_MOST_LAYERS} times over. Unpack it.")
     _refuse_known_strangers(content.head)
     if by_footer := _read_by_footer(content.head):
-        return _read_in_memory(by_footer, content, options, columns)
+        return _read_in_memory(by_footer, content, options, need)
     if options.filters:
         raise filters_need_parquet()
     if content.head.startswith(_ARROW):
         from streamdata.sources.formats.arrow import read_arrow
 
-        return read_arrow(content, options, columns)
+        return read_arrow(content, options, need)
     if _is_tar(content.head, options):
         from streamdata.sources.formats.webdataset import read_webdataset
 
-        return read_webdataset(content, options)
+        return read_webdataset(content, options, need)
     if options.format == "tokens" and _is_token_shard(content.head, name, options):
         raise UnreadableError("token shards are read by ranges, so they cannot be compressed or archived. Unpack it.")
     content = as_utf8(content, options)
@@ -124,10 +124,10 @@ def read_content(
     if kind == "jsonl":
         return read_lines(content, options, _json_lines(name, options))
     if kind == "json":
-        return read_json(content, options, _other_reading(name, options))
+        return read_json(content, options, need, _other_reading(name, options))
     if kind in {"csv", "tsv"}:
-        return read_delimited(content, options, "," if kind == "csv" else "\t")
-    return read_xml(content, options) if kind == "xml" else read_text(content, options)
+        return read_delimited(content, options, need, "," if kind == "csv" else "\t")
+    return (read_xml if kind == "xml" else read_text)(content, options, need)
 
 
 def _read_by_footer(head: bytes) -> _ByFooter | None:
@@ -142,9 +142,7 @@ def _read_by_footer(head: bytes) -> _ByFooter | None:
     return None
 
 
-def _read_in_memory(
-    by_footer: _ByFooter, content: Content, options: SourceOptions, columns: frozenset[str] | None
-) -> Iterator[Parcel]:
+def _read_in_memory(by_footer: _ByFooter, content: Content, options: SourceOptions, need: Need) -> Iterator[Parcel]:
     """Inside an archive nothing can be read by ranges."""
     data = Forward(content.blocks).read(options.max_record_bytes + 1)
     if len(data) > options.max_record_bytes:
@@ -155,7 +153,7 @@ def _read_in_memory(
     before, rows, total, schema = 0, 0, sum(data_file.weights), data_file.schema(0)
     for unit, weight in enumerate(data_file.weights):
         if weight:
-            for parcel in data_file.read(unit, columns):
+            for parcel in data_file.read(unit, need):
                 places = -np.arange(rows + 1, (rows := rows + len(parcel.starts)) + 1)
                 yield parcel._replace(starts=parcel.starts + before, total=total, places=places, schema=schema)
         before += weight

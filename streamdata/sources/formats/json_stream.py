@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from streamdata.sources.formats.base import Found, Parcel, UnreadableError, in_parcels, too_large
+from streamdata.sources.formats.base import PARCEL_BYTES, Found, Need, Parcel, UnreadableError, in_parcels, too_large
 from streamdata.sources.formats.content import Content
 from streamdata.sources.formats.json_values import TOO_DEEP, decode_json, usual_slip
 from streamdata.sources.options import SourceOptions
@@ -27,10 +27,10 @@ def no_such_key(key: str, keys: list[str]) -> str:
     return f"records= looks for '{key}', but the keys here are: {', '.join(keys[:20]) or 'none'}. Correct the path."
 
 
-def read_json(content: Content, options: SourceOptions, other_reading: str) -> Iterator[Parcel]:
+def read_json(content: Content, options: SourceOptions, need: Need, other_reading: str) -> Iterator[Parcel]:
     found = _Scanner(content.blocks, options, other_reading).documents(path_of(options.records))
     decode = partial(decode_json, bare_values=options.takes_bare_values, other_reading=other_reading)
-    parcels = in_parcels(found, content.total, decode)
+    parcels = in_parcels(found, content.total, decode, need)
     return (parcel._replace(at_path=True) for parcel in parcels)
 
 
@@ -60,10 +60,9 @@ class _Scanner:
     def _at_path(self, path: list[str]) -> Iterator[Found]:
         opening, line = self._peek(), self._current_line()
         if not path:
-            start, raw = self._offset + self._at, self._value()
             self._records += 1
             place, self._last_line = line if line > self._last_line else -self._records, line
-            yield Found(start, len(raw), place, raw.encode("latin-1"))
+            yield self._record(place)
             return
         if opening != "{":
             raise UnreadableError(f"records= looks for '{path[0]}' where there is no object. Correct the path.", line)
@@ -79,6 +78,10 @@ class _Scanner:
                 self._value()
         if path[0] not in keys:
             raise UnreadableError(no_such_key(path[0], keys), line)
+
+    def _record(self, place: int) -> Found:
+        start, raw = self._offset + self._at, self._value()
+        return Found(start, len(raw), place, raw.encode("latin-1"))
 
     def _members(self, closing: str) -> Iterator[None]:
         self._at += 1
@@ -109,6 +112,8 @@ class _Scanner:
                     raise too_large(self._options, self._current_line())
                 if not more or end + _LOOKAHEAD < len(self._text):
                     raw, self._at = self._text[self._at : end], end
+                    if len(raw) > PARCEL_BYTES:
+                        self._fill(0)  # lets go of it
                     return raw
             except json.JSONDecodeError as error:
                 if not more or (error.pos + _LOOKAHEAD < len(self._text) and "Unterminated" not in error.msg):
@@ -118,7 +123,7 @@ class _Scanner:
                     raise too_large(self._options, self._current_line()) from None
             except RecursionError:
                 raise UnreadableError(TOO_DEEP.message, self._current_line()) from None
-            more = self._fill(max(held + 1, min(2 * held, self._options.max_record_bytes + 1)))
+            more = self._fill(max(held + 1, min(held * 3 // 2, self._options.max_record_bytes + 1)))
 
     def _peek(self) -> str:
         """The next character that is not white space; nothing at the end."""

@@ -3,14 +3,13 @@
 import codecs
 import io
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.sources.files import OpenFile
-from streamdata.sources.formats.base import DataFile, Decoded, Parcel, too_large
+from streamdata.sources.formats.base import DataFile, Decoded, Need, Parcel, take_out, too_large
 from streamdata.sources.formats.content import Content, releasing
 from streamdata.sources.options import SourceOptions
 
@@ -59,17 +58,10 @@ def numbered_lines(content: Content, options: SourceOptions) -> Iterator[tuple[i
         raise too_large(options, number) from None
 
 
-def _decode_chosen(lines: list[bytes], filled: Indices, decode: LineDecoder, wanted: Indices) -> Decoded:
-    decoded = decode([lines[i] for i in filled[wanted].tolist()])
-    if len(wanted) == len(filled):  # otherwise the rest may be for other lanes
-        lines.clear()  # or each open unit would hold its text twice
-    return decoded
-
-
 def _parcel(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Parcel:
     filled = np.array([i for i, line in enumerate(lines) if not (line.isspace() or line in _ONLY_A_MARK)], np.int64)
     sizes = starts[filled + 1] - starts[filled]
-    return Parcel(starts[filled], sizes, total, places[filled], partial(_decode_chosen, lines, filled, decode))
+    return Parcel(starts[filled], sizes, total, places[filled], lambda wanted: decode(take_out(lines, filled[wanted])))
 
 
 def read_lines(content: Content, options: SourceOptions, decode: LineDecoder) -> Iterator[Parcel]:
@@ -86,10 +78,10 @@ class LineRanges(DataFile):
         self._lines_before = [0]  # each unit, as far as they have been counted
         self.weights = [min(UNIT_BYTES, file.size - start) for start in range(0, file.size, UNIT_BYTES)]
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         start = unit * UNIT_BYTES
         stop = start + self.weights[unit]
-        position, blocks = start, self._blocks_from(max(0, start - 1), stop)
+        position, blocks = start, self._blocks_from(max(0, start - 1), stop, need.shrink)
         if start:  # the line that holds the byte before this range is another unit's
             position, blocks = _after_line_end(blocks, start - 1, stop)
         if position >= stop:
@@ -104,9 +96,9 @@ class LineRanges(DataFile):
         except LineTooLongError:
             raise too_large(self._options, position) from None
 
-    def _blocks_from(self, start: int, stop: int) -> Iterator[bytes]:
+    def _blocks_from(self, start: int, stop: int, shrink: int) -> Iterator[bytes]:
         position, step = stop + _OVERSHOOT_BYTES, _OVERSHOOT_BYTES
-        yield from self.file.blocks(start, position)
+        yield from self.file.blocks(start, position, shrink)
         while position < self.file.size:
             step = min(step * 4, 4 * UNIT_BYTES)
             yield self.file.read(position, position + step)

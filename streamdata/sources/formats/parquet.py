@@ -1,7 +1,9 @@
 """Parquet. A unit is a row group, and only the needed columns are fetched."""
 
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,25 @@ import pyarrow.parquet as pq
 from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, reporting
-from streamdata.sources.formats.arrow_sizes import MOST_BYTES, MOST_ROWS, small_slices
-from streamdata.sources.formats.base import DataFile, Decoded, Fault, Parcel, UnreadableError, row_parcel, too_large
-from streamdata.sources.formats.content import Opener
+from streamdata.sources.formats.arrow_sizes import MOST_ROWS, small_slices
+from streamdata.sources.formats.base import (
+    DataFile,
+    Decoded,
+    Fault,
+    Need,
+    Parcel,
+    UnreadableError,
+    row_parcel,
+    too_large,
+)
+from streamdata.sources.formats.content import Opener, releasing
 from streamdata.sources.formats.parquet_ranges import ONE_REQUEST_BYTES, bytes_in, chunks_of, extent_of, fetching
 from streamdata.sources.options import SourceOptions
 
 _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
 _ROWS_AT_ONCE = 16  # each may be a copy of a large value that the file holds once
+_SMALL_DICTIONARY_BYTES = 1 << 14
+_PAGE_ROWS = 1024  # pyarrow ends a page only after so many
 
 
 class Parquet(DataFile):
@@ -74,45 +87,48 @@ class Parquet(DataFile):
     def schema(self, unit: int) -> Any:
         return self._schema
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         group = self._groups[unit]
-        rows, row_bytes = group.num_rows, max(1, group.total_byte_size // group.num_rows)
-        if row_bytes > self._options.max_record_bytes:
-            raise too_large(self._options, -self._rows_before[unit] - 1)
-        for first, count, decode in self._parts(unit, needed_columns(self._names, columns, self._options), row_bytes):
-            yield row_parcel(decode, first, count, rows, row_bytes, self._rows_before[unit])
-
-    def _parts(
-        self, unit: int, wanted: list[str], row_bytes: int
-    ) -> Iterator[tuple[int, int, Callable[[Indices], Decoded]]]:
-        rows, tested = self._groups[unit].num_rows, self._tested()
-        columns = [name for name in self._names if name in wanted or name in tested]
-        if self._matching is not None and unit not in self._matching:
-            yield from ((first, min(MOST_ROWS, rows - first), _all_excluded) for first in range(0, rows, MOST_ROWS))
-            return
-        together = self._small_groups and self._matching is None
-        ranges = fetching(chunks_of(self._groups[unit], columns), self._extents[unit], with_neighbours=together)
-        # A column that stays a dictionary comes with a copy of it each time.
-        categories = [name for name in columns if "dictionary<" in str(self._schema.field(name).type)]
-        most_rows = (
-            MOST_ROWS if bytes_in(chunks_of(self._groups[unit], categories)) > MOST_BYTES // 16 else _ROWS_AT_ONCE
+        rows, row_bytes, before = (
+            group.num_rows,
+            max(1, group.total_byte_size // group.num_rows),
+            self._rows_before[unit],
         )
-        done, step = 0, min(most_rows, max(1, MOST_BYTES // row_bytes))
+        if self._matching is not None and unit not in self._matching:
+            for first in range(0, rows, MOST_ROWS):
+                yield row_parcel(_all_excluded, first, min(MOST_ROWS, rows - first), rows, row_bytes, before)
+            return
+        if row_bytes > self._options.max_record_bytes:
+            raise too_large(self._options, -before - 1)
+        wanted, done = needed_columns(self._names, need.columns, self._options), 0
+        # Arrow holds a page twice until its reader is closed, and a small row group is often a single page.
+        small = rows <= _PAGE_ROWS or group.total_byte_size <= ONE_REQUEST_BYTES
         with reporting("Parquet"):
-            file = pq.ParquetFile(
-                self._open(*ranges),
-                metadata=self._metadata,
-                buffer_size=_BUFFER_BYTES if ranges.runs else 0,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            for table in _gathered(file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False)):
-                for first, part in small_slices(table, self._options, self._rows_before[unit] + done):
+            tables = self._tables(unit, {*wanted, *self._tested()}, need, row_bytes)
+            for table in _read_ahead(tables, 2 * group.total_byte_size * small, compressed=need.shrink > 1):
+                for first, part in small_slices(table, self._options, need, before + done):
                     decode = partial(decode_rows, part.select(wanted), self._options, self._kept(part))
-                    yield done + first, len(part), decode
+                    yield row_parcel(decode, done + first, len(part), rows, row_bytes, before)
                 done += len(table)
         if done != rows:
             raise UnreadableError(f"a row group holds {done} rows, not {rows}: it is corrupt. Fetch the file again.")
+
+    def _tables(self, unit: int, names: set[str], need: Need, row_bytes: int) -> Iterator[Any]:
+        group, columns = self._groups[unit], [name for name in self._names if name in names]
+        together = self._small_groups and self._matching is None
+        ranges = fetching(chunks_of(group, columns), self._extents[unit], with_neighbours=together)
+        # A column that stays a dictionary comes with a copy of it each time.
+        categories = [name for name in columns if "dictionary<" in str(self._schema.field(name).type)]
+        most_rows = MOST_ROWS if bytes_in(chunks_of(group, categories)) > _SMALL_DICTIONARY_BYTES else _ROWS_AT_ONCE
+        file = pq.ParquetFile(
+            self._open(*ranges),
+            metadata=self._metadata,
+            buffer_size=_BUFFER_BYTES // need.shrink if ranges.runs else 0,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        step = min(most_rows, max(1, need.parcel_bytes // row_bytes))
+        return _gathered(file.iter_batches(step, row_groups=[unit], columns=columns, use_threads=False), need)
 
     def _kept(self, table: Any) -> Any:
         if self._filter is None:
@@ -129,16 +145,31 @@ def _without_views(schema: Any, names: set[str]) -> Any:
     return pa.schema(field.with_type(plain.get(field.type, field.type)) for field in schema if field.name in names)
 
 
-def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
+def _gathered(tables: Iterator[Any], need: Need) -> Iterator[Any]:
     held: list[Any] = []
     size = 0
     for table in tables:
         held.append(table)
-        if (size := size + table.get_total_buffer_size()) >= MOST_BYTES or len(held) * len(table) >= MOST_ROWS:
+        if (size := size + table.get_total_buffer_size()) >= need.parcel_bytes or len(held) * len(table) >= MOST_ROWS:
             joined, held, size = table if len(held) == 1 else pa.concat_batches(held), [], 0
             yield joined
     if held:
         yield pa.concat_batches(held)
+
+
+def _read_ahead(tables: Iterator[Any], most_bytes: int, *, compressed: bool) -> Iterator[Any]:
+    held = []
+    while most_bytes > 0 and (table := next(tables, None)) is not None:
+        held.append(_compressed(table) if compressed else table)
+        most_bytes -= table.get_total_buffer_size()
+    return chain((pa.ipc.open_stream(one).read_next_batch() if compressed else one for one in releasing(held)), tables)
+
+
+def _compressed(table: Any) -> bytes:
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write_batch(table)
+    return sink.getvalue()
 
 
 def _all_excluded(wanted: Indices) -> Decoded:

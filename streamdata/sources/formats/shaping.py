@@ -11,6 +11,7 @@ from streamdata.sources.formats.base import (
     DataFile,
     Decoded,
     Fault,
+    Need,
     Parcel,
     Reading,
     filters_need_parquet,
@@ -27,12 +28,13 @@ __all__ = ["missing_column", "shape"]
 Decode = Callable[[Indices], Decoded]
 
 
-def shape(data_file: DataFile, unit: int, columns: frozenset[str] | None, reading: Reading) -> Iterator[Parcel]:
+def shape(data_file: DataFile, unit: int, need: Need, reading: Reading) -> Iterator[Parcel]:
     options = reading.options
     path = path_of(options.records)
     if options.filters and not data_file.may_be_parquet:
         raise filters_need_parquet()
-    for read in data_file.read(unit, frozenset(path[:1] or options.columns or ()) or columns):
+    columns = frozenset(path[:1] or options.columns or ()) or need.columns
+    for read in data_file.read(unit, need._replace(columns=columns)):
         parcel = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
         if options.format == "tokens":
             parcel = parcel._replace(decode=partial(_take_ids, parcel.decode, reading))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from streamdata.sources.formats.base import Decoded, Found, Parcel, in_parcels, too_large
+from streamdata.sources.formats.base import Decoded, Found, Need, Parcel, in_parcels, too_large
 from streamdata.sources.formats.content import Content
 from streamdata.sources.formats.json_values import not_utf8
 from streamdata.sources.formats.lines import numbered_lines, read_lines
@@ -25,17 +25,17 @@ def decode_text(texts: list[bytes], *, keep_line_end: bool = False, column: str 
     return Decoded(records, faults)
 
 
-def read_text(content: Content, options: SourceOptions) -> Iterator[Parcel]:
+def read_text(content: Content, options: SourceOptions, need: Need) -> Iterator[Parcel]:
     if options.sample_by == "line":
         return read_lines(content, options, decode_text)
     whole = options.sample_by == "file"
-    return in_parcels(_passages(content, options), content.total, partial(decode_text, keep_line_end=whole))
+    return in_parcels(_passages(content, options), content.total, partial(decode_text, keep_line_end=whole), need)
 
 
-def read_xml(content: Content, options: SourceOptions) -> Iterator[Parcel]:
+def read_xml(content: Content, options: SourceOptions, need: Need) -> Iterator[Parcel]:
     """As in `datasets`, the whole file is one record's `xml`."""
     whole = _passages(content, options.model_copy(update={"sample_by": "file"}))
-    return in_parcels(whole, content.total, partial(decode_text, keep_line_end=True, column="xml"))
+    return in_parcels(whole, content.total, partial(decode_text, keep_line_end=True, column="xml"), need)
 
 
 def _passages(content: Content, options: SourceOptions) -> Iterator[Found]:

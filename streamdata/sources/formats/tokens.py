@@ -1,7 +1,8 @@
 """Token shards: files that are nothing but ids, after a header if they have one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.ragged import Indices, gather, offsets_of
 from streamdata.sources.files import OpenFile
-from streamdata.sources.formats.base import DataFile, Decoded, Parcel, Reading, UnreadableError, too_large
+from streamdata.sources.formats.base import DataFile, Decoded, Need, Parcel, Reading, UnreadableError, too_large
 from streamdata.sources.formats.token_headers import storage_of
 
 UNIT_TOKENS = 1 << 19
@@ -49,32 +50,37 @@ class TokenShard(DataFile):
         data = self._file.read(self._data_start + start * size, self._data_start + stop * size)
         return np.frombuffer(data, dtype=self._dtype)
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         start, length = unit * self._unit_tokens, self.weights[unit]
+        edges, ids = self._edges(start, start + length)
+        # Where many units are open, one is read a part at a time. A remote one is not fetched twice for that.
+        in_parts = need.shrink > 1 and (ids is None or not self._file.remote)
+        parts = (edges[:-1] - start) * self._dtype.itemsize * need.shrink // self._file.block_bytes * in_parts
+        for first, stop in pairwise([*np.unique(parts, return_index=True)[1].tolist(), len(parts)]):
+            if in_parts or ids is None:
+                ids = self._ids(int(edges[first]), int(edges[stop]))
+            places, decode = edges[first:stop], self._decoder(ids, edges[first : stop + 1])
+            yield Parcel((places - start) * 4, np.diff(edges[first : stop + 1]) * 4, length * 4, places, decode)
+
+    def _edges(self, start: int, stop: int) -> tuple[Indices, NDArray[np.integer] | None]:
+        """The edges of a unit's documents, and their ids if those had to be read to find them."""
         if self._index:
-            edges = self._index.edges_from(start, start + length)
-            origin, edges = int(edges[0]), edges - edges[0]
-            if len(edges) == 1:
-                return
-            if (edges[-1] - edges[-2]) * self._dtype.itemsize > self._reading.options.max_record_bytes:
-                raise too_large(self._reading.options, origin + int(edges[-2]))
-            ids = self._ids(origin, origin + int(edges[-1]))
-        elif self._fixed_tokens:
-            origin, ids = start, self._ids(start, start + length)
-            edges = np.append(np.arange(0, length, self._fixed_tokens), length)
-        else:
-            origin = max(0, start - 1)
-            ids, edges = self._documents(origin, start, start + length)
-        if (bad := outside_vocabulary(ids[edges[0] : edges[-1]], self._reading.vocab_size)) is not None:
-            raise UnreadableError(
-                f"id {ids[edges[0] + bad]} is outside the vocabulary of {self._reading.vocab_size or 2**31:,}. "
-                "Check the source's dtype and tokenizer.",
-                origin + int(edges[0]) + bad,
-            )
-        places = origin + edges[:-1]
-        trained = np.frombuffer(self._loss.read(origin, origin + len(ids)), np.uint8) if self._loss else None
-        decode = partial(_decode, ids, trained, edges)
-        yield Parcel((places - start) * 4, np.diff(edges) * 4, length * 4, places, decode)
+            edges = self._index.edges_from(start, stop)
+            if np.diff(edges[-2:]).sum() * self._dtype.itemsize > self._reading.options.max_record_bytes:
+                raise too_large(self._reading.options, int(edges[-2]))
+            return edges, None
+        if self._fixed_tokens:
+            return np.append(np.arange(start, stop, self._fixed_tokens), stop), None
+        ids, edges = self._documents(origin := max(0, start - 1), start, stop)
+        return origin + edges, ids[edges[0] : edges[-1]]
+
+    def _decoder(self, ids: NDArray[np.integer], edges: Indices) -> Callable[[Indices], Decoded]:
+        first, vocab_size = int(edges[0]), self._reading.vocab_size
+        if (bad := outside_vocabulary(ids, vocab_size)) is not None:
+            cause = f"id {ids[bad]} is outside the vocabulary of {vocab_size or 2**31:,}"
+            raise UnreadableError(f"{cause}. Check the source's dtype and tokenizer.", first + bad)
+        trained = np.frombuffer(self._loss.read(first, first + len(ids)), np.uint8) if self._loss else None
+        return partial(_decode, ids, trained, edges - first)
 
     def _documents(self, origin: int, start: int, stop: int) -> tuple[NDArray[np.integer], Indices]:
         """Each unit begins after its first EOS, or at its own edge if it has none, and ends where the next begins."""

@@ -20,6 +20,7 @@ from streamdata.sources.formats.base import (
     Decoded,
     Fault,
     Found,
+    Need,
     Parcel,
     UnreadableError,
     in_parcels,
@@ -62,8 +63,8 @@ class _Tape(Forward):
         return self.tell()
 
 
-def read_webdataset(content: Content, options: SourceOptions) -> Iterator[Parcel]:
-    return in_parcels(_samples(content, options), content.total, partial(_decode, options))
+def read_webdataset(content: Content, options: SourceOptions, need: Need) -> Iterator[Parcel]:
+    return in_parcels(_samples(content, options), content.total, partial(_decode, options), need)
 
 
 def _samples(content: Content, options: SourceOptions) -> Iterator[Found]:

@@ -11,7 +11,7 @@ from itertools import chain
 
 from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile, Seekable
-from streamdata.sources.formats.base import DataFile, Parcel, UnreadableError
+from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.compression import check_expansion, decompress
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
@@ -24,7 +24,7 @@ _HEADER_ALLOWANCE = 1024
 _ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800
 
 _Member = tuple[str, zipfile.ZipInfo]
-ReadContent = Callable[[Content, str, int, SourceOptions, frozenset[str] | None], Iterator[Parcel]]
+ReadContent = Callable[[Content, str, int, SourceOptions, Need], Iterator[Parcel]]
 
 
 class ZipArchive(DataFile):
@@ -63,20 +63,22 @@ class ZipArchive(DataFile):
             raise UnreadableError(f"no member matches. The archive holds {found}. Correct the source's members.")
         return chosen
 
-    def read(self, unit: int, columns: frozenset[str] | None) -> Iterator[Parcel]:
+    def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         name, info = self._members[unit]
         if info.flag_bits & _ENCRYPTED or info.compress_type not in _CODECS:
             cause = "encrypted" if info.flag_bits & _ENCRYPTED else f"packed by method {info.compress_type}"
             raise UnreadableError(f"this member is {cause}. Unpack the archive, or pack it again with plain deflate.")
-        codec, packed = _CODECS[info.compress_type], self._packed(info)
-        content = Content(_verified(decompress(packed, codec) if codec else packed, info), info.file_size)
-        return self._read_content(content, name, info.compress_size, self._options, columns)
+        codec, packed = _CODECS[info.compress_type], self._packed(info, need.shrink)
+        content = Content(
+            _verified(decompress(packed, codec, need.parcel_bytes) if codec else packed, info), info.file_size
+        )
+        return self._read_content(content, name, info.compress_size, self._options, need)
 
-    def _packed(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
+    def _packed(self, info: zipfile.ZipInfo, shrink: int) -> Iterator[bytes]:
         # One request for header and data, unless the header proves longer than allowed for.
         guess = info.header_offset + _HEADER_ALLOWANCE + info.compress_size
         rest = (block for _ in range(1) for block in self._file.blocks(guess, guess + (1 << 17)))
-        file = Forward(chain(self._file.blocks(info.header_offset, guess), rest))
+        file = Forward(chain(self._file.blocks(info.header_offset, guess, shrink), rest))
         magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size))
         if magic != MAGIC[0]:
             raise UnreadableError("the ZIP archive is corrupt here. Fetch it again.")
@@ -86,8 +88,8 @@ class ZipArchive(DataFile):
             unpacked = -1 if info.flag_bits & _LZMA_END_MARK else info.file_size
             yield file.read(9)[4:] + unpacked.to_bytes(8, "little", signed=True)
             size -= 9
-        for start in range(0, size, self._file.block_bytes):
-            yield file.read(min(self._file.block_bytes, size - start))
+        for start in range(0, size, step := max(1, self._file.block_bytes // shrink)):
+            yield file.read(min(step, size - start))
 
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
