@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from streamdata.sources.files import HEAD_BYTES, OpenFile, Seekable
+from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats import tokens, zip_archive
 from streamdata.sources.formats.base import DataFile, Need, Parcel, Reading, UnreadableError, filters_need_parquet
 from streamdata.sources.formats.compression import compression_of, unpack, unpacks
@@ -22,6 +21,7 @@ from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineDecoder, LineRanges, read_lines
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.text import decode_text, read_text, read_xml
+from streamdata.sources.formats.text_kinds import JSON_FORMATS, kind_of_text, other_reading
 from streamdata.sources.formats.token_headers import has_header
 from streamdata.sources.options import SourceOptions
 
@@ -30,10 +30,7 @@ _PARQUET = re.compile(rb"PAR1[\x00-\x1f]")
 _ARROW = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 # A stream's schema follows a mark or, in old files, its own length. Polars writes neither before it.
 _ARROW_BUT_NO_STREAM = re.compile(rb"ARROW1\0\0[\x01-\x1f]\0\0\0")
-_JSON = {"json", "jsonl"}
-_BINARY = {"parquet", "arrow", "zip", "webdataset"}
 _JSON_IDS = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*(\{\s*"[ -~]+"\s*:|\[(\s*\d+\s*[,\]]){2})')
-_WEB_PAGE = re.compile(rb"<!doctype html|<html", re.IGNORECASE)
 _REFUSED = {
     b"version https://git-lfs": "this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
     b"\x04\x22\x4d\x18": "this is compressed with LZ4. Unpack it, or use gzip, zstd, bzip2 or xz.",
@@ -64,7 +61,7 @@ def _choose(file: OpenFile, reading: Reading) -> DataFile:
         return tokens.TokenShard(file, reading)
     binary = compression_of(head) or head.startswith(_ARROW) or _is_tar(head, options)
     if not (binary or options.reads_items or ends_lines_with_cr(head)) and encoding_of(head, options) == "utf-8":
-        kind = _kind_of_text(head, file.shown, options)
+        kind = kind_of_text(head, file.shown, options)
         if kind == "jsonl" or (kind == "text" and options.sample_by == "line"):
             return LineRanges(file, options, _json_lines(file.shown, options) if kind == "jsonl" else decode_text)
     return _Whole(file, options)
@@ -76,7 +73,9 @@ def _is_token_shard(head: bytes, name: str, options: SourceOptions) -> bool:
         return True
     if unpacks(head) or head.startswith(_ARROW) or _is_tar(head, options) or _JSON_IDS.match(head):
         return False
-    return format_named(name) in {"tokens", None} or (options.dtype is not None and format_named(name) not in _JSON)
+    return format_named(name) in {"tokens", None} or (
+        options.dtype is not None and format_named(name) not in JSON_FORMATS
+    )
 
 
 def _is_tar(head: bytes, options: SourceOptions) -> bool:
@@ -120,11 +119,11 @@ def read_content(
     if options.format == "tokens" and _is_token_shard(content.head, name, options):
         raise UnreadableError("token shards are read by ranges, so they cannot be compressed or archived. Unpack it.")
     content = as_utf8(content, options)
-    kind = _kind_of_text(content.head, name, options)
+    kind = kind_of_text(content.head, name, options)
     if kind == "jsonl":
         return read_lines(content, options, _json_lines(name, options))
     if kind == "json":
-        return read_json(content, options, need, _other_reading(name, options))
+        return read_json(content, options, need, other_reading(name, options))
     if kind in {"csv", "tsv"}:
         return read_delimited(content, options, need, "," if kind == "csv" else "\t")
     return (read_xml if kind == "xml" else read_text)(content, options, need)
@@ -160,86 +159,10 @@ def _read_in_memory(by_footer: _ByFooter, content: Content, options: SourceOptio
 
 
 def _json_lines(name: str, options: SourceOptions) -> LineDecoder:
-    return partial(decode_json, bare_values=options.takes_bare_values, other_reading=_other_reading(name, options))
-
-
-def _other_reading(name: str, options: SourceOptions) -> str:
-    """What to add to a fault in JSON, where only the file's first line spoke for JSON."""
-    if options.format or options.reads_items or (named := format_named(name)) in _JSON:
-        return ""
-    plain = named if named in {"csv", "tsv"} else "text"
-    return f" The file begins like JSON; if it is not JSON, set the source's format to {plain}."
+    return partial(decode_json, bare_values=options.takes_bare_values, other_reading=other_reading(name, options))
 
 
 def _refuse_known_strangers(head: bytes) -> None:
     for magic, message in _REFUSED.items():
         if head.removeprefix(codecs.BOM_UTF8).startswith(magic):
             raise UnreadableError(message)
-
-
-def _kind_of_text(head: bytes, name: str, options: SourceOptions) -> str:
-    stated = None if options.format == "tokens" else options.format
-    if stated in {"text", "csv", "tsv"}:
-        return stated
-    named = stated or format_named(name)
-    if named == "text" and options.sample_by != "line":
-        return "text"
-    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if kind := _kind_of_json(start, named, options, whole=len(head) < HEAD_BYTES):
-        return kind
-    if has_header(head) or named == "tokens" or (b"\0" in head and name.endswith(".ds")):
-        raise UnreadableError(
-            "this looks like a token shard. Set the source's format to tokens, and its dtype if the shard has neither "
-            "a header nor an index. If it is plain text, set the format to text."
-        )
-    if _WEB_PAGE.match(start) and named != "xml" and not re.search(r"\.html?\b", name, re.IGNORECASE):
-        raise UnreadableError("this is a web page. Use the link to the raw file, or set the format to text.")
-    if named in _JSON or not start:
-        return "jsonl"
-    if named in _BINARY or (b"\0" in head and named not in {"text", "csv", "tsv"}):
-        said = "the source's format" if stated else "its name"
-        cause = f"is not {named} data, whatever {said} says" if named in _BINARY else "is in no known format"
-        raise UnreadableError(
-            f"it {cause}: it starts with {head[:24]!r}. Fetch it again. If it is whole, set the source's format "
-            "to text, csv or tsv or, for ids, to tokens with their dtype."
-        )
-    if named in {"csv", "tsv", "xml"}:
-        return named
-    return "csv" if options.delimiter or options.skip_rows else "text"
-
-
-def _kind_of_json(start: bytes, named: str | None, options: SourceOptions, *, whole: bool) -> str | None:
-    line, ended, rest = start.partition(b"\n")
-    said_json, cut_short = named in _JSON, not ended and not whole
-    if start.startswith(b"{"):
-        if _is_json(line):
-            # One document on one line is walked, not parsed whole.
-            return "json" if options.records and named == "json" else "jsonl"
-        if cut_short and (said_json or re.match(rb'\{\s*"', start)):
-            return "json" if options.records and named != "jsonl" else "jsonl"
-        if re.match(rb'\{\s*"[^\n]*"\s*:', start) or said_json:
-            return "json" if named != "jsonl" or line.strip() == b"{" else "jsonl"
-    if re.match(rb'\[\s*\{\s*"', start):
-        return "json"
-    if start.startswith(b"[") and options.takes_bare_values:
-        # A list of ids is one record, as is each of several lists. Any other list holds the records.
-        of_ids = re.match(rb"\[\s*[-\d\]]", start)
-        if _is_json(line) and (of_ids or rest.strip()):
-            return "jsonl"
-        if of_ids and (cut_short or named == "jsonl"):
-            return "jsonl"
-    return "json" if said_json and start.startswith(b"[") and not _json_follows(start) else None
-
-
-def _json_follows(start: bytes) -> bool:
-    """Whether a first line that opens with a bracket is just one bad record among lines of JSON."""
-    first, _, rest = start.partition(b"\n")
-    return _is_json(first) and rest.lstrip().startswith(b"{")
-
-
-def _is_json(line: bytes) -> bool:
-    try:
-        json.loads(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return False
-    return True
