@@ -8,7 +8,7 @@ from typing import Any
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announced
 from streamdata.sources.stores.base import Entry, Store
-from streamdata.sources.stores.retry import DeniedError
+from streamdata.sources.stores.retry import DeniedError, MissingError
 
 LOCAL_BLOCK_BYTES = 1 << 18
 REMOTE_BLOCK_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class OpenFile:
         path = self._entry.path
         try:
             entry = self._store.stat(path.removesuffix(ending) + other_ending) if path.endswith(ending) else None
-        except DeniedError:  # how a bucket that may not be listed says that there is no such file
+        except (MissingError, DeniedError):  # a bucket that may not be listed denies what it does not have
             return None
         return OpenFile(self._store, entry) if entry else None
 

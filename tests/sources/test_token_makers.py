@@ -15,6 +15,7 @@ import streamdata as sd
 from streamdata.sources.stores.local import LocalStore
 from tests.sources.reading import assert_lanes_split, assert_resumes, put, refusal, sizes
 from tests.support.data import byte_ids, naive_rows, rows_of, sentences
+from tests.support.web import FileServer
 
 DOCUMENTS = [byte_ids(text) for text in sentences(30)]
 UNSEPARATED = [ids[:-1] for ids in DOCUMENTS]  # only an index can tell these apart
@@ -90,6 +91,16 @@ def test_an_index_gives_the_dtype_and_the_documents(tmp_path, caplog, write, dty
         assert_lanes_split(tokens(shard), [{"input_ids": ids} for ids in UNSEPARATED], lanes=3)
         assert_resumes(lambda: tokens(shard).shuffle(8).pack(64), cuts=[5], batch_size=4)
     assert not caplog.records
+
+
+@pytest.mark.parametrize("write", [megatron, datatrove])
+def test_an_index_is_found_beside_a_remote_shard(tmp_path, s3, write):
+    shard, bucket = write(tmp_path / "a", UNSEPARATED), s3.upload(tmp_path)
+    for path in (bucket, f"{bucket}/{shard.name}"):
+        assert rows_of(tokens(path, storage_options={"endpoint_url": s3.endpoint})) == UNSEPARATED
+    with FileServer(tmp_path) as server:
+        (url,) = (url for url in server.urls() if url.endswith(shard.name))
+        assert rows_of(tokens(url)) == UNSEPARATED
 
 
 def test_megatrons_prefix_names_its_shard(tmp_path):
