@@ -1,23 +1,19 @@
-"""What a case is given: its inputs, made on first use."""
+"""What a case is given: its inputs, which are made once and kept, and the scale of the run."""
 
 import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchmarks.inputs import debian, derived, s3, tokenizer_files
+from benchmarks.inputs import converted, debian, derived, s3, tokenizer_files
 from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
 from benchmarks.measuring.isolation import isolated
-from benchmarks.settings import BATCH_SIZE, DATA, LENGTH
+from benchmarks.settings import BATCH_SIZE, COPIES, DATA, LENGTH
 
-QUICK_DIVISOR = 24
-
-# Lanes wrap on their own clocks, so a run stops well before the corpus ends. The audit proves that this is enough.
-SHARE_READ, QUICK_SHARE_READ = 0.75, 0.4
+MAKING_S = 1800
 
 
 def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
@@ -27,7 +23,7 @@ def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
         partial = folder.with_name(f"{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        isolated(lambda: make(partial, *arguments), timeout_s=1800)
+        isolated(lambda: make(partial, *arguments), MAKING_S)
         partial.rename(folder)
         os.sync()  # or the disk would still be busy during the next run
     return folder
@@ -35,43 +31,47 @@ def made(folder: Path, make: Callable[..., None], *arguments: Any) -> Path:
 
 def warmed(folder: Path) -> Path:
     """The disk is not what is measured, and a virtual machine may drop its page cache between runs."""
-    for file in filter(Path.is_file, folder.rglob("*")):
-        file.read_bytes()
+    with open(os.devnull, "wb") as nowhere:
+        for file in filter(Path.is_file, folder.rglob("*")):
+            with file.open("rb") as content:
+                os.sendfile(nowhere.fileno(), content.fileno(), 0, file.stat().st_size)
     return folder
 
 
 class Bench:
-    def __init__(self, corpus: Path | None, quick: bool, servers: ExitStack) -> None:
-        self._quick, self._servers = quick, servers
-        self.first_turn = True
+    def __init__(self, corpus: Path | None, scale: float, servers: ExitStack) -> None:
+        self.scale, self._servers = scale, servers
+        self._port: int | None = None
         self.corpus = Corpus(corpus.resolve() if corpus else made(DATA / "corpus", debian.build))
         self.corpus.check()
-        if quick:
-            self.corpus = Corpus(self.made("quick", derived.thinned, self.corpus, QUICK_DIVISOR))
+        if scale < 1:
+            self.corpus = self.thinned(round(1 / scale))
+
+    def scaled(self, count: int) -> int:
+        return max(1, int(count * self.scale))
+
+    def steps(self, tokens: int) -> int:
+        return self.scaled(tokens // (BATCH_SIZE * LENGTH))
 
     def made(self, name: str, make: Callable[..., None], *arguments: Any) -> Path:
         return made(DATA / self.corpus.identity() / name, make, *arguments)
 
-    def scaled(self, count: int) -> int:
-        return max(1, count // 100) if self._quick else count
+    def derived(self, name: str, make: Callable[..., None], *arguments: Any) -> Corpus:
+        return Corpus(self.made(name, make, self.corpus, *arguments))
 
     def thinned(self, every: int) -> Corpus:
-        """For slow contenders. They read it to its end, so that nothing they buffer is work thrown away."""
-        if self._quick:
-            every = min(every, 4)
-        return Corpus(self.made(f"one-in-{every}", derived.thinned, self.corpus, every))
+        return self.derived(f"one-in-{every}", derived.thinned, every)
+
+    def repeated(self, corpus: Corpus | None = None, copies: int = COPIES) -> Corpus:
+        name = f"{corpus.root.name if corpus else 'documents'}-{copies}x"
+        return Corpus(warmed(self.made(name, converted.repeated_and_indexed, corpus or self.corpus, copies)))
 
     def tokenizer(self, name: str) -> TokenizerFiles:
-        return TokenizerFiles(made(DATA / "tokenizers" / name, tokenizer_files.download, name))
+        return TokenizerFiles(made(DATA / "tokenizers" / name, tokenizer_files.make, name))
 
-    def steps(self, corpus: Corpus, tokenizer: TokenizerFiles) -> int:
-        name = f"tokens-{corpus.identity()}-{tokenizer.folder.name}"
-        tokens = int((self.made(name, tokenizer_files.estimate_tokens, corpus, tokenizer) / "tokens").read_text())
-        return int(tokens * (QUICK_SHARE_READ if self._quick else SHARE_READ)) // (BATCH_SIZE * LENGTH)
-
-    @cached_property
     def s3_port(self) -> int:
-        port = self._servers.enter_context(s3.server())
-        isolated(lambda: s3.upload(port, self.corpus.root))
-        os.sync()
-        return port
+        """Of a server that holds the repeated corpus as JSONL."""
+        folder = warmed(self.made("minio", s3.fill, self.repeated()))
+        if self._port is None:
+            self._port = self._servers.enter_context(s3.server(folder))
+        return self._port

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.settings import CORES, DATA, BenchmarkError, Figures
+from benchmarks.settings import CORES, DATA, HERE, BenchmarkError, Figures
 
 # The only S3 here is our own server, so nothing may look for real credentials. Nothing reports usage either.
 VARIABLES = {
@@ -31,16 +31,18 @@ VARIABLES = {
     "LITDATA_CACHE_DIR": str(DATA / "cache/litdata"),
     "DATA_OPTIMIZER_CACHE_FOLDER": str(DATA / "cache/litdata-chunks"),
     "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(DATA / "cache/litdata-inputs"),
+    "GLOO_SOCKET_IFNAME": "lo",
     "ZEPHON_CATALOG_DIR": str(DATA / "cache/zephon"),
 }
 IMPORTS = (
     "torch", "transformers.models.auto.tokenization_auto", "transformers.models.gpt2.tokenization_gpt2", "awkward",
     "gigatoken", "fastokens", "sentencepiece", "pyarrow.parquet", "pyarrow.compute", "datasets", "s3fs",
+    "zephon", "litdata",
 )  # fmt: skip
-PACKAGES = ("streamdata", "torch", "tokenizers", "gigatoken", "fastokens", "datasets", "zephon", "litdata")
+PACKAGES = ("torch", "tokenizers", "gigatoken", "fastokens", "datasets", "zephon", "litdata")
 
 
-def prepare() -> None:
+def prepare(package: Path | None) -> None:
     if sys.platform != "linux":
         raise BenchmarkError("The benchmarks need Linux, for fork, CPU affinity and PSS. Use a container.")
     if len(cores := sorted(os.sched_getaffinity(0))) < CORES:
@@ -49,8 +51,13 @@ def prepare() -> None:
     os.environ.update(VARIABLES)
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
+    # Programs that the cases start must find the same package.
+    os.environ["PYTHONPATH"] = folder = str((package or HERE.parent).resolve())
+    sys.path.insert(0, folder)
     import streamdata
 
+    if not streamdata.__file__.startswith(folder):
+        raise BenchmarkError(f"{folder} holds no streamdata package. Give the root of a checkout.")
     ours = [module.name for module in pkgutil.walk_packages(streamdata.__path__, "streamdata.", lambda _: None)]
     for name in (*IMPORTS, *(name for name in ours if name.split(".")[1] not in {"cli", "integrations", "__main__"})):
         with suppress(ImportError):  # the case that needs it will say so
@@ -59,7 +66,7 @@ def prepare() -> None:
 
 def machine() -> Figures:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    versions = {"python": platform.python_version()}
+    versions = {"Python": platform.python_version(), "streamdata": sys.modules["streamdata"].__version__}
     for name in PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
@@ -74,6 +81,6 @@ def machine() -> Figures:
 def commit() -> str:
     try:
         command = ["git", "describe", "--always", "--dirty"]
-        return subprocess.run(command, cwd=DATA.parent, capture_output=True, text=True).stdout.strip()
+        return subprocess.run(command, cwd=HERE, capture_output=True, text=True).stdout.strip()
     except OSError:
         return ""

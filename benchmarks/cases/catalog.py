@@ -1,62 +1,94 @@
-"""Every case by name."""
+"""Every case by name, in the order in which they run. Those that are compared run next to each other."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.bench import Bench
-from benchmarks.cases import floor, ours, peer_datasets, peer_litdata, peer_zephon, running, starting, tool_calls
-from benchmarks.settings import BenchmarkError, Figures
+from benchmarks.cases import (
+    cluster,
+    epochs,
+    floor,
+    memory,
+    ours,
+    peer_datasets,
+    peer_litdata,
+    peer_zephon,
+    profile,
+    resuming,
+    starting,
+    workloads,
+)
+from benchmarks.settings import LONG_S, SHORT_S, BenchmarkError, Figures
+
+SET_UP_S = 2
 
 
 class Case(NamedTuple):
     group: str
-    title: str
-    run: Callable[[Bench], Figures]
+    inputs: Callable[[Bench], Any]  # makes what is missing, and measures nothing
+    run: Callable[[Any, Bench], Figures]
+    expected_s: float
+
+
+def _clocked(
+    group: str,
+    inputs: Callable[[Bench], Any],
+    run: Callable[..., Figures],
+    seconds: float,
+    runs: int = 1,
+    **options: Any,
+) -> Case:
+    return Case(
+        group, inputs, lambda made, bench: run(made, seconds * bench.scale, **options), runs * (seconds + SET_UP_S)
+    )
+
+
+def _contest(name: str, workload: Callable[[Bench], Any], with_floor: bool = False) -> dict[str, Case]:
+    runs = {
+        **({f"{name}-floor": floor.parse_and_encode} if with_floor else {}),
+        name: ours.loader,
+        f"{name}-datasets": peer_datasets.with_gigatoken,
+        f"{name}-zephon": peer_zephon.with_gigatoken,
+    }
+    return {case: _clocked(f"all-{name}", workload, run, LONG_S) for case, run in runs.items()}
 
 
 CASES = {
-    "jsonl": Case("ours", "streamdata, loader(), 2 workers", ours.loader),
-    "jsonl-threads": Case("ours", "streamdata, loader(), no workers", partial(ours.loader, workers=0)),
-    "dataloader": Case("ours", "streamdata, plain DataLoader", ours.plain_dataloader),
-    "one-core": Case("ours", "streamdata, one core", partial(ours.loader, workers=0, cores=1)),
-    "inject": Case("ours", "streamdata, 2% of tokens rewritten", ours.with_insertions),
-    "zstd": Case("ours", "streamdata, zstd", partial(ours.loader, layout="zst")),
-    "parquet": Case("ours", "streamdata, Parquet", partial(ours.loader, layout="parquet")),
-    "floor-orjson": Case("floor", "Floor: orjson and gigatoken", floor.parse_and_encode),
-    "floor-one-core": Case("floor", "The floor, one core", partial(floor.parse_and_encode, cores=1)),
-    "floor-native": Case("floor", "gigatoken's own JSONL reader", floor.gigatoken_alone),
-    "datasets-gigatoken": Case("peers", "datasets, tuned, with gigatoken", peer_datasets.with_gigatoken),
-    "datasets-tuned": Case("peers", "datasets, tuned", peer_datasets.tuned),
-    "datasets-usual": Case("peers", "datasets, as usually written", peer_datasets.usual),
-    "zephon-threads": Case("peers", "Zephon, threads", partial(peer_zephon.tuned, runner="threads", parallelism=2)),
-    "zephon-inline": Case("peers", "Zephon, inline", partial(peer_zephon.tuned, runner="inline", parallelism=1)),
-    "tokens": Case("shards", "streamdata, token shards, 2 workers", partial(ours.token_shards, workers=2)),
-    "tokens-threads": Case("shards", "streamdata, token shards, no workers", partial(ours.token_shards, workers=0)),
-    "litdata": Case("shards", "LitData, no workers", partial(peer_litdata.shards, workers=0)),
-    "litdata-workers": Case("shards", "LitData, 2 workers", partial(peer_litdata.shards, workers=2)),
-    "smollm2-fast": Case("smollm2", "streamdata, SmolLM2", partial(ours.smollm2, accelerate=True)),
-    "smollm2-plain": Case("smollm2", "streamdata, SmolLM2, accelerate=False", partial(ours.smollm2, accelerate=False)),
-    "smollm2-reference": Case("smollm2", "tokenizers alone, SmolLM2", floor.smollm2_reference),
-    "chat-ours": Case("chat", "streamdata, chat", ours.chat),
-    "chat-datasets": Case("chat", "datasets with apply_chat_template", peer_datasets.chat),
-    "resume-jsonl": Case("resume", "Resume, JSONL", partial(running.resume, layout="jsonl")),
-    "resume-parquet": Case("resume", "Resume, Parquet", partial(running.resume, layout="parquet")),
-    "ranks": Case("scale", "Bytes read over 64 files", running.bytes_read),
-    "many-files": Case("scale", "A source of many small files", starting.many_files),
-    "plan": Case("scale", "Planning insertions", starting.planning),
-    "memory-corpus": Case("memory", "Memory, the corpus", partial(running.memory, copies=None)),
-    "memory-1x": Case("memory", "Memory, new words", partial(running.memory, copies=1)),
-    "memory-3x": Case("memory", "Memory, a third of the next", partial(running.memory, copies=10, part=1 / 3)),
-    "memory-10x": Case("memory", "Memory, new words, ten times the data", partial(running.memory, copies=10)),
-    "trm-open": Case("trm", "Opening tool-calling conversations", tool_calls.opening),
-    "trm-encode": Case("trm", "Encoding them, one core", tool_calls.encoding),
-    "s3-jsonl": Case("s3", "streamdata, S3, JSONL", partial(ours.from_s3, layout="jsonl")),
-    "s3-zstd": Case("s3", "streamdata, S3, zstd", partial(ours.from_s3, layout="zst")),
-    "s3-parquet": Case("s3", "streamdata, S3, Parquet", partial(ours.from_s3, layout="parquet")),
-    "s3-0ms": Case("s3", "streamdata, S3 by proxy, no delay", partial(ours.through_proxy, delay_ms=0)),
-    "s3-50ms": Case("s3", "streamdata, S3 by proxy, 50 ms a request", partial(ours.through_proxy, delay_ms=50)),
-    "s3-waiting": Case("s3", "Waiting for S3 at 2 M tokens/s", running.waiting),
+    **_contest("jsonl", workloads.jsonl, with_floor=True),
+    **_contest("s3", workloads.from_s3),
+    "jsonl-interleaved": _clocked("all-jsonl", workloads.jsonl, peer_datasets.with_gigatoken, LONG_S, interleaved=True),
+    "jsonl-tokenizers": _clocked("all-jsonl", workloads.jsonl, peer_datasets.with_tokenizers, LONG_S),
+    **_contest("parquet", workloads.parquet),
+    **_contest("llama3", workloads.llama3, with_floor=True),
+    **_contest("short", workloads.short, with_floor=True),
+    "chat": _clocked("all-chat", workloads.chat, ours.chat, LONG_S),
+    "chat-datasets": _clocked("all-chat", workloads.chat, peer_datasets.chat, LONG_S),
+    "tokens": _clocked("all-tokens", ours.shard_inputs, ours.token_shards, LONG_S, workers=2),
+    "tokens-litdata": _clocked("all-tokens", peer_litdata.inputs, peer_litdata.shards, LONG_S, workers=0),
+    "tokens-litdata-workers": _clocked("all-tokens", peer_litdata.inputs, peer_litdata.shards, SHORT_S, workers=2),
+    "rehearse": Case("counting", workloads.jsonl, epochs.rehearsal, 45),
+    "epochs": Case("counting", epochs.epoch_inputs, epochs.against_steps, 35),
+    "count-chats": Case("counting", epochs.chat_inputs, epochs.counting, 20),
+    "resume": Case("states", workloads.jsonl, resuming.from_states, 25),
+    "relay": Case("cluster", workloads.from_s3, cluster.relay, 30),
+    "s3-delayed": _clocked("cluster", workloads.from_s3, ours.delayed, LONG_S),
+    "requests": Case("cluster", workloads.from_s3, cluster.requests, 15),
+    "hosted-lane": Case("cluster", workloads.from_s3, cluster.hosted_lane, 10),
+    "wide-mix": Case("cluster", workloads.jsonl, cluster.wide_mix, 10),
+    "source-ids": _clocked("costs", workloads.jsonl, ours.source_ids, SHORT_S, runs=4),
+    "tiny-source": _clocked("costs", ours.tiny_inputs, ours.tiny_source, SHORT_S, runs=4),
+    "new-words": Case("memory", memory.inputs, memory.new_words, 35),
+    "profile": _clocked("profiling", workloads.jsonl, profile.sampled, 2 * SHORT_S),
+    "two-workers": _clocked("settings", workloads.jsonl, ours.loader, SHORT_S),
+    "no-workers": _clocked("settings", workloads.jsonl, ours.loader, SHORT_S, workers=0),
+    "one-core": _clocked("settings", workloads.jsonl, ours.loader, SHORT_S, workers=0, cores=1),
+    "dataloader": _clocked("settings", workloads.jsonl, ours.plain_dataloader, SHORT_S),
+    "zstd": _clocked("settings", workloads.zstd, ours.loader, SHORT_S),
+    "insertions": _clocked("settings", ours.insertion_inputs, ours.insertions, SHORT_S),
+    "smollm2": _clocked("settings", workloads.smollm2, ours.loader, SHORT_S),
+    "smollm2-plain": _clocked("settings", workloads.smollm2, ours.loader, SHORT_S, accelerate=False),
+    "many-files": Case("starting", starting.file_inputs, starting.many_files, 10),
+    "plan": Case("starting", starting.plan_inputs, starting.planning, 8),
 }
 
 

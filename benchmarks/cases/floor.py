@@ -1,87 +1,36 @@
-"""What the parts reach alone, with no filter, shuffle, packing or tensors."""
+"""The floor: what a JSON parser and gigatoken reach alone, with no filter, shuffle, packing or tensors."""
 
 import multiprocessing
-from collections.abc import Callable, Iterator
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
-from benchmarks.bench import Bench
+from benchmarks.cases.workloads import Workload
 from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
-from benchmarks.settings import CORES, GPT2, SMOLLM2, Figures
+from benchmarks.settings import CORES, Figures
 
-DOCUMENTS_AT_ONCE = 256
+BYTES_AT_ONCE = 1 << 20
 
 
-def parse_and_encode(bench: Bench, cores: int = CORES) -> Figures:
-    """orjson and gigatoken in a process for each core. Each takes the largest file that is left."""
-    definition = bench.tokenizer(GPT2).folder / "tokenizer.json"
-    files = sorted(bench.corpus.files(), key=lambda file: -file.stat().st_size)
+def parse_and_encode(work: Workload, seconds: float) -> Figures:
+    """A process for each core, each with its own files. The sources take turns, as they do for the others."""
+    files = sorted(work.corpus.files(), key=lambda file: file.name)
 
-    def run() -> Figures:
-        import gigatoken
+    def counts(tokenizer: Any) -> Iterator[int]:
         import orjson
 
-        def build() -> Iterator[int]:
-            tokenizer = gigatoken.Tokenizer(definition)
+        queue = multiprocessing.SimpleQueue()
 
-            def count(file: Path) -> int:
-                tokens = 0
-                with file.open("rb", buffering=1 << 20) as lines:
-                    while texts := [orjson.loads(line)["text"] for line in islice(lines, DOCUMENTS_AT_ONCE)]:
-                        tokens += len(tokenizer.encode_batch(texts, parallel=False).layout.content)
-                return tokens
+        def encode(core: int) -> None:
+            for file in cycle(files[core::CORES]):
+                with file.open("rb", buffering=BYTES_AT_ONCE) as content:
+                    while texts := [orjson.loads(line)["text"] for line in content.readlines(BYTES_AT_ONCE)]:
+                        queue.put(len(tokenizer.encode_batch(texts, parallel=False).layout.content))
 
-            return _on_cores(cores, count, files)
-
-        return timed(build, int)
-
-    return _without_batches(isolated(run))
-
-
-def _on_cores(cores: int, count: Callable[[Path], int], files: list[Path]) -> Iterator[int]:
-    taken, counts = multiprocessing.Value("i", 0), multiprocessing.SimpleQueue()
-
-    def work() -> None:
+        for core in range(CORES):
+            multiprocessing.Process(target=encode, args=(core,), daemon=True).start()
         while True:
-            with taken.get_lock():
-                number, taken.value = taken.value, taken.value + 1
-            if number >= len(files):
-                return
-            counts.put(count(files[number]))
+            yield queue.get()
 
-    for _ in range(cores):
-        multiprocessing.Process(target=work, daemon=True).start()
-    for _ in files:
-        yield counts.get()
-
-
-def gigatoken_alone(bench: Bench) -> Figures:
-    """gigatoken's own JSONL reader and threads: no text passes through Python."""
-    definition = bench.tokenizer(GPT2).folder / "tokenizer.json"
-
-    def build() -> Iterator[Any]:
-        import gigatoken
-
-        tokenizer = gigatoken.Tokenizer(definition)
-        source = gigatoken.JsonlFileSource([str(file) for file in bench.corpus.files()], field="text")
-        return (tokenizer.encode_files(whole, parallel=True) for whole in [source])
-
-    return _without_batches(isolated(lambda: timed(build, lambda ids: len(ids.layout.content))))
-
-
-def smollm2_reference(bench: Bench) -> Figures:
-    """The reference's fastest batch call on all cores, on texts that are already in memory."""
-    smol, corpus = bench.tokenizer(SMOLLM2), bench.thinned(6)
-
-    def build() -> Iterator[Any]:
-        texts, reference = list(corpus.texts()), smol.load().backend_tokenizer
-        parts = (texts[start : start + DOCUMENTS_AT_ONCE] for start in range(0, len(texts), DOCUMENTS_AT_ONCE))
-        return map(reference.encode_batch_fast, parts)
-
-    return _without_batches(isolated(lambda: timed(build, lambda encodings: sum(map(len, encodings)))))
-
-
-def _without_batches(figures: Figures) -> Figures:
-    return {key: value for key, value in figures.items() if key not in {"first_batch_s", "rate_after_first"}}
+    return isolated(lambda: timed(lambda: counts(work.tokenizer.gigatoken()), seconds, int))

@@ -1,121 +1,100 @@
-"""streamdata's throughput."""
+"""streamdata's throughput, and what its options cost."""
 
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 from torch.utils.data import DataLoader
 
 import streamdata as sd
 from benchmarks.bench import Bench, warmed
-from benchmarks.cases.pipeline import documents, rows
-from benchmarks.inputs import derived, s3
-from benchmarks.inputs.corpus import Corpus
-from benchmarks.measuring.audit import audit
+from benchmarks.cases import workloads
+from benchmarks.cases.pipeline import batches, documents, filtered, rows, source, weighted
+from benchmarks.cases.workloads import Workload
+from benchmarks.inputs import converted, derived, proxy
 from benchmarks.measuring.isolation import isolated
-from benchmarks.measuring.timing import timed
-from benchmarks.settings import BATCH_SIZE, CORES, GPT2, LENGTH, SHUFFLE_BUFFER, SMOLLM2, Figures
+from benchmarks.measuring.timing import Build, compared, timed_with_digest
+from benchmarks.settings import BATCH_SIZE, CORES, LENGTH, SHUFFLE_BUFFER, Figures
 
-REWRITTEN = 0.02
-ITEMS, ITEM_TOKENS = 1000, 64
+DELAY_MS = 50
+TINY_RECORDS, TINY_SHARE = 89, 0.01
+REWRITTEN, ITEMS, ITEM_TOKENS, INSERTED_STEPS = 0.02, 1000, 64, 30_000
 
 
-def _measured(bench: Bench, build: Callable[[], Iterable[Any]], separator: int) -> Figures:
-    # The audit has a run of its own, since hashing would slow a timed one.
-    audited = isolated(lambda: audit(build(), separator)) if bench.first_turn else {}
-    return audited | isolated(lambda: timed(build))
+def _measured(build: Build, seconds: float) -> Figures:
+    return isolated(lambda: timed_with_digest(build, seconds))
 
 
 def loader(
-    bench: Bench, layout: str = "jsonl", workers: int = CORES, cores: int = CORES, port: int | None = None
+    work: Workload, seconds: float, workers: int = CORES, cores: int = CORES, accelerate: bool = True
 ) -> Figures:
-    gpt2 = bench.tokenizer(GPT2)
-    steps = bench.steps(bench.corpus, gpt2)
-
     def build() -> sd.Loader:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-        return rows(documents(bench.corpus, gpt2, layout, port), steps).loader(BATCH_SIZE, num_workers=workers)
+        return batches(documents(work, accelerate=accelerate), workers=workers)
 
-    return _measured(bench, build, gpt2.eos)
-
-
-def from_s3(bench: Bench, layout: str) -> Figures:
-    return loader(bench, layout, port=bench.s3_port) | {"server": s3.server_kind()}
+    return _measured(build, seconds)
 
 
-def through_proxy(bench: Bench, delay_ms: int) -> Figures:
-    with s3.delayed(bench.s3_port, delay_ms) as port:
-        return loader(bench, port=port) | {"server": s3.server_kind()}
+def plain_dataloader(work: Workload, seconds: float) -> Figures:
+    return _measured(lambda: DataLoader(rows(documents(work)), BATCH_SIZE), seconds)
 
 
-def plain_dataloader(bench: Bench) -> Figures:
-    gpt2 = bench.tokenizer(GPT2)
-    steps = bench.steps(bench.corpus, gpt2)
-    return _measured(bench, lambda: DataLoader(rows(documents(bench.corpus, gpt2), steps), BATCH_SIZE), gpt2.eos)
+def delayed(work: Workload, seconds: float) -> Figures:
+    with proxy.in_front_of(work.port, DELAY_MS) as slow:
+        return loader(replace(work, port=slow.port), seconds)
 
 
-def with_insertions(bench: Bench) -> Figures:
-    gpt2 = bench.tokenizer(GPT2)
-    steps = bench.steps(bench.corpus, gpt2)
-    experiment = {
-        "type": "add-tokens-from-file",
-        "file": bench.made("token-items", derived.token_items, ITEMS, ITEM_TOKENS - 2) / "items.jsonl",  # and two EOS
-        "key": "tokens",
-        "repetitions": REWRITTEN * steps * BATCH_SIZE * LENGTH / (ITEMS * ITEM_TOKENS),
-    }
+def chat(work: Workload, seconds: float) -> Figures:
+    def build() -> sd.Loader:
+        mix = sd.interleave({name: source(work, name) for name in work.corpus.sources})
+        return batches(mix.shuffle(SHUFFLE_BUFFER).chat(work.tokenizer.folder))
 
-    def stream() -> sd.Stream:
-        return rows(documents(bench.corpus, gpt2).inject(experiment), steps)
-
-    figures = _measured(bench, lambda: stream().loader(BATCH_SIZE, num_workers=CORES), gpt2.eos)
-    rewritten = isolated(lambda: sum(insertion["length"] for insertion in stream().ledger()))
-    return figures | {"rewritten_share": rewritten / figures["tokens"]}
+    return _measured(build, seconds)
 
 
-def smollm2(bench: Bench, accelerate: bool) -> Figures:
-    smol = bench.tokenizer(SMOLLM2)
-    steps = bench.steps(bench.corpus, smol)
+def shard_inputs(bench: Bench) -> tuple[Workload, Path]:
+    work = workloads.jsonl(bench)
+    return work, warmed(bench.made("token-shards", converted.token_shards, work.corpus, work.tokenizer))
+
+
+def token_shards(inputs: tuple[Workload, Path], seconds: float, workers: int) -> Figures:
+    work, folder = inputs
 
     def build() -> sd.Loader:
-        return rows(documents(bench.corpus, smol, accelerate=accelerate), steps).loader(BATCH_SIZE, num_workers=CORES)
+        shards = sd.source(folder / "*.npy", format="tokens", tokenizer=work.tokenizer.folder)
+        return batches(shards.shuffle(SHUFFLE_BUFFER), workers=workers)
 
-    return _audited_while_timed(build, smol.eos)
-
-
-def chat(bench: Bench) -> Figures:
-    smol = bench.tokenizer(SMOLLM2)
-    corpus = Corpus(bench.made("chat", derived.conversations, bench.corpus))
-    steps = bench.steps(corpus, smol)
-
-    def build() -> sd.Loader:
-        mix = sd.interleave({name: sd.source(corpus.files(name)) for name in corpus.sources})
-        return rows(mix.shuffle(SHUFFLE_BUFFER).chat(smol.folder), steps).loader(BATCH_SIZE, num_workers=CORES)
-
-    return _audited_while_timed(build, smol.eos)
+    return _measured(build, seconds)
 
 
-def _audited_while_timed(build: Callable[[], Iterable[Any]], separator: int) -> Figures:
-    """For slow cases, where keeping the batches costs little and another run would cost much."""
-
-    def run() -> Figures:
-        kept: list[Any] = []
-
-        def keep(batch: Any) -> int:
-            kept.append(batch)
-            return int(batch["input_ids"].numel())
-
-        return timed(build, keep) | audit(kept, separator)
-
-    return isolated(run)
+def source_ids(work: Workload, seconds: float) -> Figures:
+    return compared(lambda: batches(documents(work), source_ids=True), lambda: batches(documents(work)), seconds)
 
 
-def token_shards(bench: Bench, workers: int) -> Figures:
-    gpt2 = bench.tokenizer(GPT2)
-    steps = bench.steps(bench.corpus, gpt2)
-    folder = warmed(bench.made("token-shards", derived.token_shards, bench.corpus, gpt2.folder, gpt2.eos))
+def tiny_inputs(bench: Bench) -> tuple[Workload, Path]:
+    folder = bench.made("tiny-source", derived.text_items, bench.corpus, TINY_RECORDS)
+    return workloads.jsonl(bench), folder / "items.jsonl"
 
-    def build() -> sd.Loader:
-        source = sd.source(folder / "*.npy", format="tokens", tokenizer=gpt2.folder)
-        return rows(source.shuffle(SHUFFLE_BUFFER), steps).loader(BATCH_SIZE, num_workers=workers)
 
-    return _measured(bench, build, gpt2.eos)
+def tiny_source(inputs: tuple[Workload, Path], seconds: float) -> Figures:
+    """Against the same weighted mix without it."""
+    work, file = inputs
+    shares = work.corpus.shares()
+
+    def with_it() -> sd.Loader:
+        weights = shares | {"tiny": TINY_SHARE / (1 - TINY_SHARE)}
+        return batches(weighted(work, filtered(work) | {"tiny": sd.source(file)}, weights))
+
+    return compared(with_it, lambda: batches(weighted(work, filtered(work), shares)), seconds)
+
+
+def insertion_inputs(bench: Bench) -> tuple[Workload, Path]:
+    folder = bench.made("token-items", derived.token_items, ITEMS, ITEM_TOKENS - 2)  # each gets two separators
+    return workloads.jsonl(bench), folder / "items.jsonl"
+
+
+def insertions(inputs: tuple[Workload, Path], seconds: float) -> Figures:
+    work, file = inputs
+    repetitions = REWRITTEN * INSERTED_STEPS * BATCH_SIZE * LENGTH / (ITEMS * ITEM_TOKENS)
+    experiment = {"type": "add-tokens-from-file", "file": file, "key": "tokens", "repetitions": repetitions}
+    return _measured(lambda: batches(documents(work).inject(experiment), INSERTED_STEPS), seconds)

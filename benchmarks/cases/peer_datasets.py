@@ -1,137 +1,122 @@
-"""Hugging Face `datasets`, streaming. Every form reads its corpus once, to the end."""
+"""Hugging Face `datasets`, streaming, in the fastest form that we found.
 
+Each worker has half of the files. Records stay in Arrow until they are tokenized, and NumPy cuts whole batches.
+"""
+
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
-from torch.utils.data import DataLoader
-from transformers import default_data_collator
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.bench import Bench
-from benchmarks.inputs import derived
-from benchmarks.inputs.corpus import Corpus, keeps
+from benchmarks.cases.workloads import Workload
+from benchmarks.inputs.corpus import keeps
 from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import timed
-from benchmarks.settings import BATCH_SIZE, CORES, GPT2, LENGTH, SHUFFLE_BUFFER, SMOLLM2, Figures
+from benchmarks.settings import BATCH_SIZE, CORES, LENGTH, PEER_BUFFER, Figures
 
-SMALL_BUFFER = 1000
-MAP_BATCH = 256
+Encode = Callable[[list[Any]], np.ndarray]
 
-
-def _stream(corpus: Corpus, source: str) -> Any:
-    files = [str(file) for file in corpus.files(source)]
-    return datasets.load_dataset("json", data_files=files, split="train", streaming=True)
+RECORDS_AT_ONCE = 1000
 
 
-def _mix(corpus: Corpus, streams: list[Any]) -> Any:
-    """In proportion to size, and no record twice."""
-    sizes = np.array([sum(file.stat().st_size for file in corpus.files(name)) for name in corpus.sources])
-    shares = (sizes / sizes.sum()).tolist()
-    return datasets.interleave_datasets(streams, shares, seed=42, stopping_strategy="all_exhausted_without_replacement")
+class _Packed(IterableDataset[torch.Tensor]):
+    def __init__(self, parts: list[Any], column: str, encode: Encode) -> None:
+        self._parts, self._column, self._encode = parts, column, encode
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        part, rest = self._parts[get_worker_info().id], np.empty(0, np.int64)
+        for epoch in count():
+            part.set_epoch(epoch)
+            for records in part.iter(RECORDS_AT_ONCE):  # unlike a plain loop, this does not shard the part again
+                ids = np.concatenate([rest, self._encode(records[self._column])], dtype=np.int64)
+                whole = len(ids) - len(ids) % (BATCH_SIZE * LENGTH)
+                rest = ids[whole:]
+                if whole:  # handing them over one by one would cost a piece of shared memory each
+                    yield torch.from_numpy(ids[:whole].reshape(-1, BATCH_SIZE, LENGTH))
 
 
-def usual(bench: Bench) -> Figures:
-    """As in the language-modelling examples of transformers."""
-    gpt2, corpus = bench.tokenizer(GPT2), bench.thinned(16)
-
-    def build() -> Iterable[Any]:
-        tokenizer = gpt2.load()
-
-        def tokenize(batch: Any) -> Any:
-            return tokenizer([text + tokenizer.eos_token for text in batch["text"]])
-
-        def group(batch: Any) -> Any:
-            joined = {name: list(chain(*batch[name])) for name in ("input_ids", "attention_mask")}
-            starts = range(0, len(joined["input_ids"]) - LENGTH + 1, LENGTH)
-            grouped = {name: [values[start : start + LENGTH] for start in starts] for name, values in joined.items()}
-            return grouped | {"labels": grouped["input_ids"].copy()}
-
-        streams = [
-            _stream(corpus, name).select_columns("text").filter(partial(keeps, name), input_columns="text")
-            for name in corpus.sources
-        ]
-        mix = _mix(corpus, streams).shuffle(seed=42, buffer_size=SHUFFLE_BUFFER)
-        packed = mix.map(tokenize, batched=True, remove_columns="text").map(group, batched=True)
-        return DataLoader(packed, BATCH_SIZE, num_workers=CORES, collate_fn=default_data_collator)
-
-    return isolated(lambda: timed(build))
+def _kept(source: str, table: pa.Table) -> pa.Array:
+    return pa.array([keeps(source, text) for text in table["text"].to_pylist()], pa.bool_())
 
 
-def _kept(source: str, texts: list[str]) -> list[bool]:
-    return [keeps(source, text) for text in texts]
+def _part(work: Workload, worker: int, column: str, interleaved: bool) -> Any:
+    inputs = []
+    for name in work.corpus.sources:
+        records = datasets.load_dataset(
+            "json" if work.layout == "jsonl" else work.layout,
+            data_files=work.files(name)[worker::CORES],
+            split="train",
+            streaming=True,
+            storage_options={"s3": work.storage_options} if work.port else None,
+        ).select_columns(column)
+        if column == "text":
+            records = records.with_format("arrow").filter(partial(_kept, name), batched=True).with_format(None)
+        inputs.append(records)
+    if not interleaved:  # its shuffle then reads ten files side by side, of whichever sources
+        return datasets.concatenate_datasets(inputs).shuffle(seed=42, buffer_size=PEER_BUFFER)
+    shares = list(work.corpus.shares().values())
+    mix = datasets.interleave_datasets(inputs, shares, seed=42, stopping_strategy="all_exhausted_without_replacement")
+    return mix.shuffle(seed=42, buffer_size=PEER_BUFFER, max_buffer_input_shards=1)
 
 
-def _texts(corpus: Corpus) -> list[Any]:
-    return [
-        _stream(corpus, name).select_columns("text").filter(partial(_kept, name), input_columns="text", batched=True)
-        for name in corpus.sources
-    ]
-
-
-def _tuned(corpus: Corpus, streams: list[Any], column: str, encode: Callable[[list[Any]], Any]) -> Iterator[Any]:
-    """A small buffer, the tokenizer's threads in place of workers, and whole batches cut by NumPy inside `map`."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "true"
-    rest = np.empty(0, np.int64)
-
-    def pack(batch: Any) -> Any:
-        nonlocal rest
-        ids = np.concatenate([rest, encode(batch[column])], dtype=np.int64)
-        whole = len(ids) - len(ids) % (BATCH_SIZE * LENGTH)
-        rest = ids[whole:]
-        return {"input_ids": list(ids[:whole].reshape(-1, BATCH_SIZE, LENGTH))}
-
-    mix = _mix(corpus, streams).shuffle(seed=42, buffer_size=SMALL_BUFFER)
-    packed = mix.map(pack, batched=True, batch_size=MAP_BATCH, remove_columns=column)
-    return (dict.fromkeys(("input_ids", "labels"), torch.as_tensor(batch["input_ids"])) for batch in packed)
-
-
-def tuned(bench: Bench) -> Figures:
-    gpt2, corpus = bench.tokenizer(GPT2), bench.thinned(6)
+def _measured(
+    work: Workload, seconds: float, encoder: Callable[[], Encode], column: str = "text", interleaved: bool = False
+) -> Figures:
+    def batches(packed: _Packed) -> Iterator[Any]:
+        for batch in chain.from_iterable(DataLoader(packed, batch_size=None, num_workers=CORES, in_order=False)):
+            yield {"input_ids": batch, "labels": batch}
 
     def build() -> Iterator[Any]:
-        backend, eos = gpt2.load().backend_tokenizer, [gpt2.eos]
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        logging.getLogger("asyncio").disabled = True  # s3fs complains in each worker about the parent's connections
+        return batches(
+            _Packed([_part(work, worker, column, interleaved) for worker in range(CORES)], column, encoder())
+        )
 
-        def encode(texts: list[str]) -> Any:
-            return np.fromiter(chain.from_iterable(one.ids + eos for one in backend.encode_batch_fast(texts)), np.int64)
-
-        return _tuned(corpus, _texts(corpus), "text", encode)
-
-    return isolated(lambda: timed(build))
+    return isolated(lambda: timed(build, seconds))
 
 
-def with_gigatoken(bench: Bench) -> Figures:
-    gpt2 = bench.tokenizer(GPT2)
+def with_gigatoken(work: Workload, seconds: float, interleaved: bool = False) -> Figures:
+    def encoder() -> Encode:
+        tokenizer, eos = work.tokenizer.gigatoken(), work.tokenizer.eos
 
-    def build() -> Iterator[Any]:
-        import gigatoken
-
-        tokenizer, eos = gigatoken.Tokenizer(gpt2.folder / "tokenizer.json"), gpt2.eos
-
-        def encode(texts: list[str]) -> Any:
-            layout = tokenizer.encode_batch(texts, parallel=True).layout
+        def encode(texts: list[str]) -> np.ndarray:
+            layout = tokenizer.encode_batch(texts, parallel=False).layout
             return np.insert(np.asarray(layout.content.data), np.asarray(layout.offsets.data)[1:], eos)
 
-        return _tuned(bench.corpus, _texts(bench.corpus), "text", encode)
+        return encode
 
-    return isolated(lambda: timed(build))
+    return _measured(work, seconds, encoder, interleaved=interleaved)
 
 
-def chat(bench: Bench) -> Figures:
-    """It masks nothing, since this template does not mark its answers, and so does less than we do."""
-    smol = bench.tokenizer(SMOLLM2)
-    corpus = Corpus(bench.made("chat-one-in-8", derived.conversations, bench.thinned(8)))
+def with_tokenizers(work: Workload, seconds: float) -> Figures:
+    def encoder() -> Encode:
+        backend, eos = work.tokenizer.load().backend_tokenizer, [work.tokenizer.eos]
+        return lambda texts: np.fromiter(chain(*(one.ids + eos for one in backend.encode_batch_fast(texts))), np.int64)
 
-    def build() -> Iterator[Any]:
-        tokenizer = smol.load()
+    return _measured(work, seconds, encoder)
 
-        def encode(conversations: list[Any]) -> Any:
-            return np.fromiter(chain(*tokenizer.apply_chat_template(conversations, return_dict=False)), np.int64)
 
-        return _tuned(corpus, [_stream(corpus, name) for name in corpus.sources], "messages", encode)
+def chat(work: Workload, seconds: float) -> Figures:
+    """With fastokens, as gigatoken refuses this tokenizer. It labels no answers, and so does less than we do."""
 
-    return isolated(lambda: timed(build))
+    def encoder() -> Encode:
+        import fastokens
+
+        reference = work.tokenizer.load()
+        fast = fastokens.Tokenizer.from_json_str(reference.backend_tokenizer.to_str())
+
+        def encode(chats: list[Any]) -> np.ndarray:
+            return np.frombuffer(fast.encode_batch_flat(reference.apply_chat_template(chats, tokenize=False))[0], "i4")
+
+        return encode
+
+    return _measured(work, seconds, encoder, "messages")

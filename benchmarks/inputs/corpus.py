@@ -11,7 +11,7 @@ import xxhash
 
 from benchmarks.settings import KOREAN, MIN_CHARS, MIN_HANGUL, BenchmarkError
 
-LAYOUTS = ("jsonl", "zst", "parquet")
+SUFFIXES = {"jsonl": ".jsonl", "zst": ".jsonl.zst", "parquet": ".parquet"}
 ROW_GROUP = 1000
 
 _HANGUL = re.compile("[\uac00-\ud7af]+")
@@ -32,8 +32,13 @@ class Corpus:
     def sources(self) -> list[str]:
         return sorted({file.parent.name for file in self.files()})
 
-    def files(self, source: str = "*") -> list[Path]:
-        return sorted(self.root.glob(f"jsonl/{source}/*.jsonl"))
+    def files(self, source: str = "*", layout: str = "jsonl") -> list[Path]:
+        return sorted(self.root.glob(f"{layout}/{source}/*{SUFFIXES[layout]}"))
+
+    def shares(self) -> dict[str, float]:
+        """Of each source, by size."""
+        sizes = {name: sum(file.stat().st_size for file in self.files(name)) for name in self.sources}
+        return {name: size / sum(sizes.values()) for name, size in sizes.items()}
 
     def texts(self, source: str = "*") -> Iterator[str]:
         for file in self.files(source):
@@ -70,7 +75,7 @@ def write_layouts(root: Path, source: str, stem: str, rows: Sequence[Any]) -> No
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    plain, packed, table = (root / layout / source for layout in LAYOUTS)
+    plain, packed, table = (root / layout / source for layout in SUFFIXES)
     write_jsonl(plain / f"{stem}.jsonl", rows)
     packed.mkdir(parents=True, exist_ok=True)
     (packed / f"{stem}.jsonl.zst").write_bytes(pa.compress((plain / f"{stem}.jsonl").read_bytes(), "zstd", True))

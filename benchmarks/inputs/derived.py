@@ -1,18 +1,17 @@
 """Data made from the corpus. Each function fills the folder `out`."""
 
 import random
+import shutil
 import string
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from benchmarks.inputs.corpus import SUFFIXES, Corpus, kept_texts, records, write_jsonl, write_layouts
+from benchmarks.settings import RECORD_CHARS
 
-from benchmarks.inputs.corpus import Corpus, kept_texts, records, write_jsonl, write_layouts
-
-TURNS = 4
-TOOLS = ("check_bill", "create_ticket", "find_store", "get_customer", "track_order")
+CHAT_CHARS = 400, 4000
 
 
 def thinned(out: Path, corpus: Corpus, every: int) -> None:
@@ -32,10 +31,30 @@ def with_new_words(out: Path, corpus: Corpus, copies: int) -> None:
             write_jsonl(out / "jsonl" / file.parent.name / f"{copy}-{file.name}", rows)
 
 
-def dealt(out: Path, corpus: Corpus, files: int) -> None:
-    texts = list(corpus.texts())
-    for number in range(files):
-        write_jsonl(out / f"jsonl/all/{number:03}.jsonl", ({"text": text} for text in texts[number::files]))
+def repeated(out: Path, corpus: Corpus, copies: int) -> None:
+    """The files again and again under other names, as hard links to one copy."""
+    for file in chain.from_iterable(corpus.files(layout=layout) for layout in SUFFIXES):
+        folder = out / file.parent.relative_to(corpus.root)
+        folder.mkdir(parents=True, exist_ok=True)
+        first = shutil.copy(file, folder / f"00-{file.name}")
+        for copy in range(1, copies):
+            (folder / f"{copy:02}-{file.name}").hardlink_to(first)
+
+
+def short_records(out: Path, corpus: Corpus) -> None:
+    for file in corpus.files():
+        texts = (piece for record in records(file) for piece in _pieces(record["text"], RECORD_CHARS))
+        write_jsonl(out / "jsonl" / file.parent.name / file.name, ({"text": text} for text in texts))
+
+
+def _pieces(text: str, chars: int) -> Iterator[str]:
+    """Cut at a space, or every record would end in half a word, which is in no word cache."""
+    start = 0
+    while start < len(text):
+        stop = text.find(" ", start + chars, start + 2 * chars)
+        stop = start + chars if stop < 0 else stop
+        yield text[start:stop]
+        start = stop + 1
 
 
 def snippets(corpus: Corpus, chars: int) -> Iterator[str]:
@@ -57,45 +76,19 @@ def token_items(out: Path, items: int, length: int) -> None:
 
 
 def conversations(out: Path, corpus: Corpus) -> None:
-    """A document becomes two short questions and two longer answers."""
-    seen: set[str] = set()
     for file in corpus.files():
-        rows = []
-        for text in kept_texts(file):
-            edges = [len(text) * tenths // 10 for tenths in (0, 1, 5, 6, 10)]
-            turns = [text[edges[turn] : edges[turn + 1]].strip() for turn in range(TURNS)]
-            if all(turns) and len(set(turns) - seen) == TURNS:
-                seen.update(turns)
-                roles = cycle(("user", "assistant"))
-                rows.append({"messages": [{"role": next(roles), "content": turn} for turn in turns]})
-        write_jsonl(out / "jsonl" / file.parent.name / file.name, rows)
+        write_jsonl(out / "jsonl" / file.parent.name / file.name, filter(None, map(_conversation, kept_texts(file))))
 
 
-def encoded(file: Path, tokenizer: Any, separator: int) -> list[np.ndarray]:
-    """The documents of a file by gigatoken, each with its separator."""
-    layout = tokenizer.encode_batch(kept_texts(file), parallel=False).layout
-    ids, ends = np.asarray(layout.content.data).astype(np.uint16), np.asarray(layout.offsets.data)[1:]
-    return np.split(np.insert(ids, ends, separator), ends + np.arange(1, len(ends) + 1))[:-1]
+def uneven_chats(out: Path, corpus: Corpus, count: int) -> None:
+    """One file: four fifths short chats, and then long ones."""
+    short, long = (filter(None, map(_conversation, cycle(snippets(corpus, chars)))) for chars in CHAT_CHARS)
+    write_jsonl(out / "chats.jsonl", chain(islice(short, count - count // 5), islice(long, count // 5)))
 
 
-def token_shards(out: Path, corpus: Corpus, tokenizer: Path, separator: int) -> None:
-    import gigatoken
-
-    instance = gigatoken.Tokenizer(tokenizer / "tokenizer.json")
-    for file in corpus.files():
-        np.save(out / f"{file.parent.name}-{file.stem}.npy", np.concatenate(encoded(file, instance, separator)))
-
-
-def tool_calls(out: Path, corpus: Corpus, count: int) -> None:
-    """A million of these repeat the corpus, which flatters nobody: SentencePiece keeps no word cache."""
-    texts = cycle(" ".join(text.split()) or "empty" for text in snippets(corpus, 150))
-
-    def conversation(number: int) -> dict[str, Any]:
-        tool = {"name": TOOLS[number % len(TOOLS)], "arguments": {"id": number}}
-        history: list[Any] = [{"role": role, "content": next(texts)} for role in ("user", "assistant", "user")]
-        if number % 3 == 0:
-            history += [{"role": "tool_call", "content": tool}, {"role": "tool_response", "content": {"ok": True}}]
-        decision = {"decision": "tool_call", "tool": tool} if number % 2 else {"decision": "direct_answer", "tool": {}}
-        return {"tools": [], "history": history, **decision, "slots": {}, "content": ""}
-
-    write_jsonl(out / "conversations.jsonl", map(conversation, range(count)))
+def _conversation(text: str) -> dict[str, Any] | None:
+    """A text becomes two short questions and two longer answers."""
+    edges = [len(text) * tenths // 10 for tenths in (0, 1, 5, 6, 10)]
+    turns = [text[start:stop].strip() for start, stop in pairwise(edges)]
+    messages = [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
+    return {"messages": messages} if all(turns) else None

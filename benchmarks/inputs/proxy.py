@@ -1,25 +1,58 @@
-"""A loopback proxy that delays each request. Run as: proxy.py LISTENING_DESCRIPTOR SERVER_PORT DELAY_MS."""
+"""A loopback proxy in front of the S3 server. It counts requests and bytes, and can delay each request."""
 
 import fcntl
+import multiprocessing
 import os
 import socket
-import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 PIPE_BYTES = 1 << 20
 
 
-def serve(client: socket.socket, port: int, delay_s: float) -> None:
+class Proxy(NamedTuple):
+    port: int
+    requests: Any  # numbers in shared memory
+    sent_bytes: Any
+
+
+@contextmanager
+def in_front_of(port: int, delay_ms: int = 0) -> Iterator[Proxy]:
+    forking = multiprocessing.get_context("fork")
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        proxy = Proxy(listener.getsockname()[1], forking.Value("q"), forking.Value("q"))
+        process = forking.Process(target=_accept, args=(listener, proxy, port, delay_ms / 1000), daemon=True)
+        process.start()
+        try:
+            yield proxy
+        finally:
+            process.kill()
+            process.join()
+
+
+def _accept(listener: socket.socket, *arguments: Any) -> None:
+    while True:
+        threading.Thread(target=_serve, args=(listener.accept()[0], *arguments), daemon=True).start()
+
+
+def _add(counter: Any, amount: int) -> None:
+    with counter.get_lock():
+        counter.value += amount
+
+
+def _serve(client: socket.socket, proxy: Proxy, port: int, delay_s: float) -> None:
     with client, socket.create_connection(("127.0.0.1", port)) as server:
         for side in (client, server):
             side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        replies = threading.Thread(target=pass_replies, args=(server, client), daemon=True)
+        replies = threading.Thread(target=_pass_replies, args=(server, client, proxy), daemon=True)
         replies.start()
         with suppress(OSError):
             while data := client.recv(1 << 16):
                 if data.startswith((b"GET ", b"HEAD ")):  # clients send a request only after the last one's reply
+                    _add(proxy.requests, 1)
                     time.sleep(delay_s)
                 server.sendall(data)
         with suppress(OSError):
@@ -27,27 +60,17 @@ def serve(client: socket.socket, port: int, delay_s: float) -> None:
         replies.join()
 
 
-def pass_replies(server: socket.socket, client: socket.socket) -> None:
+def _pass_replies(server: socket.socket, client: socket.socket, proxy: Proxy) -> None:
     """By splice: copying the bytes through Python would take CPU from the loader."""
     outlet, inlet = os.pipe()
     with suppress(OSError):
         fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     with suppress(OSError):
         while waiting := os.splice(server.fileno(), inlet, PIPE_BYTES):
+            _add(proxy.sent_bytes, waiting)
             while waiting:
                 waiting -= os.splice(outlet, client.fileno(), waiting)
     with suppress(OSError):
         client.shutdown(socket.SHUT_RDWR)
     os.close(outlet)
     os.close(inlet)
-
-
-def main() -> None:
-    descriptor, port, delay_ms = map(int, sys.argv[1:])
-    listener = socket.socket(fileno=descriptor)
-    while True:
-        threading.Thread(target=serve, args=(listener.accept()[0], port, delay_ms / 1000), daemon=True).start()
-
-
-if __name__ == "__main__":
-    main()

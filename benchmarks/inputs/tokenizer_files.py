@@ -1,14 +1,13 @@
 """Tokenizers as local folders, so that no timed run waits for the Hub."""
 
-import json
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from benchmarks.inputs.corpus import Corpus, keeps
-from benchmarks.settings import BenchmarkError
+from benchmarks.settings import LLAMA3, BenchmarkError
 
-SAMPLE_BYTES = 3_000_000
+LLAMA3_SPECIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -24,33 +23,34 @@ class TokenizerFiles:
 
         return AutoTokenizer.from_pretrained(self.folder)
 
+    def gigatoken(self) -> Any:
+        import gigatoken
 
-def download(out: Path, name: str) -> None:
-    from transformers import AutoTokenizer
+        return gigatoken.Tokenizer(self.folder / "tokenizer.json")
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-    except OSError:
-        raise BenchmarkError(f"The tokenizer {name} cannot be fetched. Check that the Hub can be reached.") from None
+
+def make(out: Path, name: str) -> None:
+    tokenizer = _llama3() if name == LLAMA3 else _download(name)
     tokenizer.save_pretrained(out)
     (out / "eos").write_text(str(tokenizer.eos_token_id))
 
 
-def estimate_tokens(out: Path, corpus: Corpus, files: TokenizerFiles) -> None:
-    """How many tokens pass the filter, from an even sample of the records."""
-    size = sum(file.stat().st_size for file in corpus.files())
-    every, sampled, texts = max(1, size // SAMPLE_BYTES), 0, []
-    number = 0
-    for file in corpus.files():
-        with file.open("rb") as lines:
-            for line in lines:
-                number += 1
-                if number % every == 0:
-                    sampled += len(line)
-                    record = json.loads(line)
-                    if "messages" in record:
-                        texts += [message["content"] for message in record["messages"]]
-                    elif keeps(file.parent.name, record["text"]):
-                        texts.append(record["text"])
-    tokens = sum(map(len, files.load().backend_tokenizer.encode_batch_fast(texts)))
-    (out / "tokens").write_text(str(tokens * size // sampled))
+def _download(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except OSError:
+        raise BenchmarkError(f"The tokenizer {name} cannot be fetched. Check that the Hub can be reached.") from None
+
+
+def _llama3() -> Any:
+    """From the ranks in Meta's own package, as the Hub's copy is gated. The converter's default pattern is theirs."""
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    ranks = resources.files("llama_models") / "llama3/tokenizer.model"
+    special = ["<|begin_of_text|>", "<|end_of_text|>"]
+    special += [f"<|reserved_special_token_{number}|>" for number in range(LLAMA3_SPECIAL_TOKENS - len(special))]
+    built = TikTokenConverter(str(ranks), extra_special_tokens=special).converted()
+    return PreTrainedTokenizerFast(tokenizer_object=built, eos_token=special[1])

@@ -17,19 +17,24 @@ from benchmarks.settings import BenchmarkError, Figures
 
 T = TypeVar("T")
 
-TIMEOUT_S = 300
-SAMPLE_S = 0.05
+TIMEOUT_S = 90
+SAMPLE_S = 0.1
 
 
 def isolated(work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> T:
     return _run(work, timeout_s, lambda _: None)
 
 
-def with_memory(work: Callable[[], Figures]) -> Figures:
-    """Adds the peak PSS of the run and its workers, above what they held after the imports."""
+def with_memory(work: Callable[[], Figures], timeout_s: float = TIMEOUT_S) -> Figures:
+    figures, samples_mb = with_memory_samples(work, timeout_s)
+    return figures | {"peak_mb": max(samples_mb)}
+
+
+def with_memory_samples(work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> tuple[T, list[float]]:
+    """Adds the PSS of the run and its workers over time, in MB above what they held after the imports."""
     samples: list[int] = []
-    figures = _run(work, TIMEOUT_S, lambda pid: samples.append(_pss(pid)))
-    return figures | {"peak_mb": (max(samples) - samples[0]) / 1e6}
+    result = _run(work, timeout_s, lambda pid: samples.append(_pss(pid)))
+    return result, [(sample - samples[0]) / 1e6 for sample in samples]
 
 
 def _pss(pid: int) -> int:
@@ -65,15 +70,24 @@ def _run(work: Callable[[], T], timeout_s: float, watch: Callable[[int], None]) 
     except EOFError:
         raise BenchmarkError("the process died") from None
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)  # with its workers, which would slow the next run
-        child.kill()
+        _kill_with_workers(child.pid)
         child.join()
         near.close()
     if failure:
         raise BenchmarkError(failure)
     result: T = value
     return result
+
+
+def _kill_with_workers(pid: int) -> None:
+    """They would slow the next run. torchrun's have groups of their own, and orphans are known only by their group."""
+    with suppress(psutil.Error):
+        run = psutil.Process(pid)
+        for process in (*run.children(recursive=True), run):
+            with suppress(psutil.Error):
+                process.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _child(work: Callable[[], Any], pipe: Connection) -> None:

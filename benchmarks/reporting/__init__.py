@@ -1,1 +1,1 @@
-"""Stored figures, the targets that they are held to, and their tables and chart."""
+"""Stored figures, the tables and the chart that are written from them, and the targets that they are held to."""

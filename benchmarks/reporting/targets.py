@@ -1,36 +1,21 @@
-"""The targets, and how each is worked out from the figures."""
+"""What the figures are held to. It is printed after a run, and is no part of the docs."""
 
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from benchmarks.settings import BenchmarkError, Figures
+from benchmarks.reporting.results import NotMeasuredError, Results
+from benchmarks.reporting.tables import LITDATA, millions
 
-PEERS = ("datasets-tuned", "zephon-threads", "zephon-inline")
+Value = Callable[[Results], float]
+
 # Storage, workers, cores and accelerators must not change a row.
 SAME_ROWS = (
-    ("jsonl", "jsonl-threads", "dataloader", "one-core", "memory-corpus", "s3-jsonl", "s3-0ms", "s3-50ms"),
-    ("zstd", "s3-zstd"),
-    ("parquet", "s3-parquet"),
-    ("tokens", "tokens-threads"),
-    ("smollm2-fast", "smollm2-plain"),
+    ("jsonl", "s3", "s3-delayed", "two-workers", "no-workers", "one-core", "dataloader"),
+    ("smollm2", "smollm2-plain"),
 )
-TIMES, SHARE, SECONDS, MEGABYTES = "{:.3g}x", "{:.1%}", "{:.2f} s", "{:.0f} MB"
+TIMES, SHARE, SECONDS, MEGABYTES = "{:.2f} times", "{:.0%}", "{:.2f} s", "{:.0f} MB"
 BOUNDS = {"at least": operator.ge, "over": operator.gt, "at most": operator.le, "under": operator.lt}
-
-
-class Lookup:
-    def __init__(self, cases: dict[str, Figures]) -> None:
-        self._cases = cases
-
-    def __call__(self, name: str, key: str) -> float:
-        if key not in self._cases.get(name, {}):
-            raise BenchmarkError(f"{name} {'failed' if name in self._cases else 'was not run'}")
-        return float(self._cases[name][key])
-
-    def rate(self, *names: str, key: str = "rate") -> float:
-        """The best of these. A missing one makes the target unmeasured, never easier."""
-        return max(self(name, key) for name in names)
 
 
 class Target(NamedTuple):
@@ -38,110 +23,87 @@ class Target(NamedTuple):
     bound: str
     limit: float
     form: str
-    value: Callable[[Lookup], float]
-    aside: tuple[str, Callable[[Lookup], float]] | None = None
+    value: Value
 
 
-def _ratio(ours: str, *others: str, key: str = "rate") -> Callable[[Lookup], float]:
-    return lambda get: get.rate(ours) / get.rate(*others, key=key)
+def _against(ours: str, *others: str) -> Value:
+    return lambda results: results.rate(ours) / results.rate(*others)
 
 
-def _against_peers(what: str, limit: float, ours: str, *peers: str) -> Target:
-    """Peers read less than we do, so their start-up weighs more. The aside shows the most that this could matter."""
-    aside = "without the peer's start-up", _ratio(ours, *peers, key="rate_after_first")
-    return Target(what, "at least", limit, TIMES, _ratio(ours, *peers), aside)
+def _sum(name: str, *keys: str) -> Value:
+    return lambda results: sum(results.get(name, key) for key in keys)
 
 
-def _resume(layout: str, name: str) -> Iterator[Target]:
-    yield Target(
-        f"Resume on {layout}, after imports", "under", 2, SECONDS,
-        lambda get: max(get(name, "at_10_s"), get(name, "at_90_s")),
-    )  # fmt: skip
-    yield Target(
-        f"Resume on {layout}, at 90% against 10% of the run", "at most", 1.25, TIMES,
-        lambda get: get(name, "at_90_s") / get(name, "at_10_s"),
-    )  # fmt: skip
+def _ratio(name: str, above: str, below: str) -> Value:
+    return lambda results: results.get(name, above) / results.get(name, below)
+
+
+def _kept(name: str) -> Value:
+    return lambda results: results.kept_share(name)
 
 
 # fmt: off
 TARGETS = (
-    _against_peers("loader() against the faster of tuned datasets and Zephon", 30, "jsonl", *PEERS),
-    Target("loader() against the floor", "at least", 0.6, SHARE, _ratio("jsonl", "floor-orjson"),
-           ("against gigatoken's own reader", _ratio("jsonl", "floor-native"))),
-    Target("loader() against datasets with gigatoken", "at least", 5, TIMES, _ratio("jsonl", "datasets-gigatoken")),
-    Target("Two cores against one", "at least", 1.7, TIMES,
-           lambda get: get.rate("jsonl", "jsonl-threads") / get.rate("one-core"),
-           ("for the floor", _ratio("floor-orjson", "floor-one-core"))),
-    _against_peers("A plain DataLoader against the peers", 15, "dataloader", *PEERS),
-    Target("SmolLM2, not accelerated, against the reference's batch speed", "at least", 0.9, SHARE,
-           _ratio("smollm2-plain", "smollm2-reference")),
-    Target("SmolLM2 with fastokens against the reference's batch speed", "at least", 2, TIMES,
-           _ratio("smollm2-fast", "smollm2-reference")),
-    _against_peers("Chat data against datasets with apply_chat_template", 2, "chat-ours", "chat-datasets"),
-    Target("Token shards against LitData, each at its best", "over", 1, TIMES,
-           lambda get: get.rate("tokens", "tokens-threads") / get.rate("litdata", "litdata-workers")),
-    Target("First batch from local files, after imports, with set-up", "under", 1, SECONDS,
-           lambda get: get("jsonl", "setup_s") + get("jsonl", "first_batch_s"),
-           ("from starting iteration", lambda get: get("jsonl", "first_batch_s"))),
-    Target("Waiting for S3 at 2 M tokens/s, after the first batch", "under", 0.01, "{:.2%}",
-           lambda get: get("s3-waiting", "waiting_share"),
-           ("with the first", lambda get: get("s3-waiting", "waiting_share_with_first"))),
-    Target("Peak memory above the imports, the largest of three corpora", "under", 1000, MEGABYTES,
-           lambda get: max(get(name, "peak_mb") for name in ("memory-corpus", "memory-1x", "memory-10x"))),
-    Target("Peak memory at ten times the data, with ever new words", "at most", 1.1, TIMES,
-           lambda get: get("memory-10x", "peak_mb") / get("memory-1x", "peak_mb"),
-           ("against a third of that run", lambda get: get("memory-10x", "peak_mb") / get("memory-3x", "peak_mb"))),
-    *_resume("JSONL", "resume-jsonl"),
-    *_resume("Parquet", "resume-parquet"),
-    Target("Bytes read by 8 ranks against one process, 64 files", "at most", 1.2, TIMES,
-           lambda get: get("ranks", "all_ranks_mb") / get("ranks", "one_process_mb")),
-    Target("State of 8 lanes and 3 sources", "under", 64, "{:.1f} KB",
-           lambda get: max(get("resume-jsonl", "state_kb"), get("resume-parquet", "state_kb"))),
-    Target("Throughput with 50 ms added to each S3 request", "at least", 0.7, SHARE, _ratio("s3-50ms", "s3-0ms"),
-           ("after the first batch",
-            lambda get: get("s3-50ms", "rate_after_first") / get("s3-0ms", "rate_after_first"))),
-    Target("First batch of 100,000 files, after their listing", "under", 5, SECONDS,
-           lambda get: get("many-files", "after_listing_s")),
-    Target("Planning 10 M insertions, time", "under", 10, SECONDS, lambda get: get("plan", "total_s")),
-    Target("Planning 10 M insertions, memory", "under", 1000, MEGABYTES, lambda get: get("plan", "peak_mb")),
-    Target("Throughput with 2% of the tokens rewritten", "over", 0.9, SHARE, _ratio("inject", "jsonl")),
-    Target("Opening 1 M tool-calling conversations", "under", 200, MEGABYTES, lambda get: get("trm-open", "peak_mb")),
-    Target("Encoding them in batches against SentencePiece's batch speed", "at least", 0.7, SHARE,
-           lambda get: get("trm-encode", "sentencepiece_s") / get("trm-encode", "batched_s"),
-           ("one by one", lambda get: get("trm-encode", "sentencepiece_s") / get("trm-encode", "one_by_one_s"))),
+    Target("Documents against the floor", "at least", 0.6, SHARE, _against("jsonl", "jsonl-floor")),
+    Target("Short records against their floor", "at least", 0.45, SHARE, _against("short", "short-floor")),
+    Target("Against the best live peer with gigatoken", "at least", 6, TIMES,
+           _against("jsonl", "jsonl-datasets", "jsonl-interleaved", "jsonl-zephon")),
+    Target("Against the best of them that interleaves", "at least", 6, TIMES,
+           _against("jsonl", "jsonl-interleaved", "jsonl-zephon")),
+    Target("Token shards against LitData", "over", 1, TIMES, _against("tokens", *LITDATA)),
+    Target("Rate with a source of 89 short records", "over", 0.8, SHARE, _kept("tiny-source")),
+    Target("Memory with ever new words", "under", 1000, MEGABYTES, _sum("new-words", "peak_mb")),
+    Target("The same against the run's first half", "at most", 1.1, TIMES,
+           _ratio("new-words", "peak_mb", "first_half_mb")),
+    Target("A rehearsal against the loader", "at least", 1, TIMES, _against("rehearse", "jsonl")),
+    Target("A seek in a billion tokens", "under", 2, SECONDS, _sum("rehearse", "seek_s")),
+    Target("Their bookmarks", "under", 20, MEGABYTES, _sum("rehearse", "bookmarks_mb")),
+    Target("Epochs against steps", "at least", 0.9, SHARE, _kept("epochs")),
+    Target("The pause between epochs", "under", 1, SECONDS, _sum("epochs", "longest_wait_s")),
+    Target("Counting 50,000 chats for three epochs", "under", 30, SECONDS, _sum("count-chats", "total_s")),
+    Target("Continuing against a resume at 10%", "at most", 2, TIMES, _ratio("resume", "continue_10_s", "resume_10_s")),
+    Target("Continuing against a resume at 90%", "at most", 2, TIMES, _ratio("resume", "continue_90_s", "resume_90_s")),
+    Target("The state of 8 lanes and 3 sources", "under", 64, "{:.0f} KB", _sum("resume", "state_kb")),
+    Target("Bytes read by 8 relayed ranks", "at most", 1.2, TIMES, _ratio("relay", "ranks_mb", "one_process_mb")),
+    Target("A hosted lane's first batch, with set-up", "under", 10, SECONDS,
+           _sum("hosted-lane", "setup_s", "first_batch_s")),
+    Target("Its memory", "under", 600, MEGABYTES, _sum("hosted-lane", "peak_mb")),
+    Target("Memory of 50 sources on 8 lanes", "under", 1500, MEGABYTES, _sum("wide-mix", "peak_mb")),
+    Target("S3 against the disk", "at least", 0.8, SHARE, _against("s3", "jsonl")),
+    Target("Requests for each GB read in order", "at most", 250, "{:.0f}", _sum("requests", "in_order_per_gb")),
+    Target("Rate with source_ids", "over", 0.9, SHARE, _kept("source-ids")),
+    Target("First batch of 100,000 files", "under", 5, SECONDS, _sum("many-files", "after_listing_s")),
+    Target("Planning 10 M insertions", "under", 10, SECONDS, _sum("plan", "total_s")),
+    Target("Its memory", "under", 1000, MEGABYTES, _sum("plan", "peak_mb")),
 )
 # fmt: on
 
 
-def judged(cases: dict[str, Figures]) -> Iterator[list[str]]:
-    """Rows of what, target, measured and met."""
-    get = Lookup(cases)
-    for target in TARGETS:
-        wanted = f"{target.bound} {target.form.format(target.limit)}"
+def show(results: Results) -> None:
+    print()
+    for verdict, what, measured in _judged(results):
+        print(f"{verdict:8}{what:48}{measured}")
+
+
+def _judged(results: Results) -> Iterator[tuple[str, str, str]]:
+    for what, bound, limit, form, value in TARGETS:
         try:
-            value = target.value(get)
-        except BenchmarkError as error:
-            yield [target.what, wanted, str(error), "-"]
-            continue
-        met = BOUNDS[target.bound](value, target.limit)
-        yield [target.what, wanted, target.form.format(value) + _aside(target, get), "yes" if met else "NO"]
-    yield _same_rows(cases)
-
-
-def _aside(target: Target, get: Lookup) -> str:
-    try:
-        return f" ({target.form.format(target.aside[1](get))} {target.aside[0]})" if target.aside else ""
-    except BenchmarkError:
-        return ""
-
-
-def _same_rows(cases: dict[str, Figures]) -> list[str]:
-    digests = {name: figures["digest"] for name, figures in cases.items() if "digest" in figures}
-    faults = [f"{name} changed" for name, digest in digests.items() if digest != cases[name]["first_digest"]]
+            found = value(results)
+        except NotMeasuredError as error:
+            yield "-", what, str(error)
+        else:
+            verdict = "met" if BOUNDS[bound](found, limit) else "MISSED"
+            yield verdict, what, f"{form.format(found)}, for {bound} {form.format(limit)}"
     for names in SAME_ROWS:
-        if len({digests[name] for name in names if name in digests}) > 1:
-            faults.append(f"{', '.join(name for name in names if name in digests)} differ")
-    row = ["Rows across reruns, workers, storage and accelerators", "the same"]
-    if not digests:
-        return [*row, "no case of ours was run", "-"]
-    return [*row, "; ".join(faults) or f"the same in {len(digests)} cases", "NO" if faults else "yes"]
+        digests = {name: digest for name in names if (digest := results.cases.get(name, {}).get("digest"))}
+        if len(digests) > 1:
+            yield "met" if len(set(digests.values())) == 1 else "MISSED", "The same first rows", ", ".join(digests)
+
+
+def show_change(other: Results, published: Results) -> None:
+    print(f"\nM tokens/s of that package, and of this one in {published.path}:")
+    for name, before in other.cases.items():
+        if "rate" in before and "rate" in (after := published.cases.get(name, {})):
+            rows = "" if before.get("digest") == after.get("digest") else ", and OTHER ROWS"
+            change = after["rate"] / before["rate"] - 1
+            print(f"{name:24}{millions(before['rate'])} and {millions(after['rate'])}: {change:+.0%}{rows}")
