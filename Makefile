@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/minio/bin" $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -36,4 +36,5 @@ $(BIN)/python:
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps litdata==0.2.76  # it asks for torchvision, which it does not need here
+	$(INSTALL) --no-deps llama-models==0.3.0  # only for the file of Llama 3's tokenizer
 	touch $@ .venv/.base
