@@ -7,15 +7,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from streamdata.core.errors import ConfigError
+from pydantic import Field
+
+from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.core.options import OptionError, Options
 from streamdata.core.stage import Kind, Stage
 from streamdata.insertion.experiments import Declared, InjectOptions
 from streamdata.insertion.ledger import Ledger
-from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.sharding import Shard, check_tail
 from streamdata.runtime.program import variants
-from streamdata.runtime.program.length import Steps
+from streamdata.runtime.program.compiling import sources_in
+from streamdata.runtime.program.length import Epochs, Steps, Tail
 from streamdata.runtime.run import Run
+from streamdata.runtime.states.continuing import continuation_of
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.items import locate_items
 from streamdata.sources.location import Location
@@ -41,13 +45,18 @@ from streamdata.transforms.interleave import InterleaveOptions
 from streamdata.transforms.mixes import check_same_meaning, mix_of
 
 _ORDER = (
-    "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; steps; "
-    "shard. shuffle, interleave, take, sample and multiply may come before or after tokenizing."
+    "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; "
+    "steps or epochs; shard. shuffle, interleave, take, sample and multiply may come before or after tokenizing."
 )
 
 
 class SeedOptions(Options):
     seed: int
+
+
+class ValidationOptions(Options):
+    source: str | None = None
+    limit: int | None = Field(None, ge=1, lt=2**64)
 
 
 class Pipeline:
@@ -132,25 +141,80 @@ class Pipeline:
             declared.append(Declared(name, seeded, location))
         return self._with(experiments=tuple(declared))
 
-    def steps(self, num_steps: int, *, global_batch_size: int, lanes: int = 8, step_offset: int = 0) -> Self:
-        """Exactly `num_steps * global_batch_size` rows, joining epochs as needed.
+    def steps(
+        self,
+        num_steps: int,
+        *,
+        global_batch_size: int | Mapping[int, int],
+        lanes: int = 8,
+        step_offset: int = 0,
+        skip: Mapping[int, int] | None = None,
+        bookmarks: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Exactly `num_steps` steps, starting over on the data as needed. To have each record once, use `epochs`.
 
-        `lanes` is part of the row order; a world size that divides it does no work twice. `step_offset` numbers the
-        first step, for a continued checkpoint, and skips no data.
+        `lanes` is part of the row order. `global_batch_size` may map steps to the size from there on. `step_offset`
+        numbers the first step, and skips no data. `skip={step: count}` throws away the rows of `count` steps there.
         """
-        self._input("steps", "records", "documents", "rows")
         values = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
-        return self._with(length=Steps.checked("steps", {"num_steps": num_steps, **values}))
+        return self._ending(
+            "steps", Steps, values | {"num_steps": num_steps, "skip": skip or {}, "bookmarks": bookmarks}
+        )
+
+    def epochs(
+        self,
+        n: float,
+        *,
+        global_batch_size: int | Mapping[int, int],
+        lanes: int = 8,
+        tail: Tail = "repeat",
+        bookmarks: str | os.PathLike[str] | None = None,
+        step_offset: int = 0,
+    ) -> Self:
+        """`n` epochs of whole steps, each of which holds every record exactly once.
+
+        The rows are counted when the length is first needed, and the count is kept in the folder `bookmarks`.
+        `tail` evens out an epoch's last step: `"repeat"` its first rows, `"pad"` with blank ones, or `"drop"` it.
+        """
+        if self._epoch:
+            raise ConfigError("epochs numbers the epochs itself. Remove with_epoch; for other orders, set a seed.")
+        values = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
+        return self._ending("epochs", Epochs, values | {"epochs": n, "tail": tail, "bookmarks": bookmarks})
+
+    def _ending(self, name: str, model: type[Steps | Epochs], values: Mapping[str, Any]) -> Self:
+        self._input(name, "records", "documents", "rows")
+        check_tail(self._run, values.get("tail", "repeat"))
+        return self._with(length=model.checked(name, values))
+
+    def continue_from(self, state: Any) -> Self:
+        """Go on where another run stopped, on just the records that it had not delivered, and then on whole passes.
+
+        `state` is a loader's, a list of the ranks' states, or the path of a state or of a Trainer checkpoint. Sources
+        are matched by name, and all else may differ. Steps are numbered on from the state's.
+        """
+        if (length := self._run.length) is None or self._run.continued is not None:
+            raise ConfigError("continue_from goes once after steps or epochs. Add one of those before it.")
+        continued = continuation_of(state, self._run)
+        first_step = length.step_offset if continued.step is None else continued.step
+        return self._with(continued=continued, length=length.model_copy(update={"step_offset": first_step}))
 
     def with_seed(self, seed: int) -> Self:
         """The seed of every random choice in the stream. The default is 42."""
         return self._with(given_seed=SeedOptions.checked("with_seed", {"seed": seed}).seed)
 
-    def validation(self) -> Self:
-        """The finite stream of the records that `holdout` withholds, without `multiply`, `inject` or `steps`."""
-        if (root := variants.withheld(self._run.root)) is None:
-            raise ConfigError("validation: the stream withholds nothing. Add holdout(fraction) before tokenizing.")
-        return type(self)(Run(root, self._run.given_seed))
+    def validation(self, source: str | None = None, *, limit: int | None = None) -> Self:
+        """The finite stream of the records that `holdout` withholds, without `multiply`, `inject` or a length.
+
+        `source` names the one source to take them from, and `limit` keeps only so many first records.
+        """
+        options = ValidationOptions.checked("validation", {"source": source, "limit": limit})
+        labels = [one.label for one in sources_in(self._run.root)]
+        if options.source is not None and options.source not in labels:
+            raise ConfigError(f"validation: there is no source '{source}'. {did_you_mean(options.source, labels)}")
+        if (root := variants.withheld(self._run.root, [options.source in {None, label} for label in labels])) is None:
+            whose = "the stream" if source is None else f"'{source}'"
+            raise ConfigError(f"validation: {whose} withholds nothing. Add holdout(fraction) before tokenizing.")
+        return type(self)(Run(variants.capped(root, options.limit) if options.limit else root, self._run.given_seed))
 
     def ledger(self) -> Ledger:
         """Where every insertion goes. It is worked out from the config, and reads none of the corpus."""
@@ -160,9 +224,10 @@ class Pipeline:
         run, calls = self._run, []
         if run.experiments:
             calls.append(f"inject({', '.join(repr(experiment.name) for experiment in run.experiments)})")
-        for name, options in (("steps", run.length), ("shard", self._shard)):
-            if options is not None:
-                calls.append(f"{name}({', '.join(f'{key}={value!r}' for key, value in options)})")
+        for options in (one for one in (run.length, self._shard) if one):
+            given = (f"{key}={value!r}" for key, value in options if key not in {"skip", "bookmarks"} or value)
+            calls.append(f"{type(options).__name__.lower()}({', '.join(given)})")
+        calls += ["continue_from(...)"] * (run.continued is not None)
         calls += [f"with_seed({run.seed})"] * (run.given_seed is not None)
         calls += [f"with_epoch({self._epoch})"] * bool(self._epoch)
         return "\n.".join([_spelled(run.root), *calls])
@@ -176,7 +241,9 @@ class Pipeline:
         """The last stage, if `name` may follow it."""
         root = self._run.root
         if self._shard is not None or self._run.length is not None:
-            raise ConfigError(f"{name} cannot follow {'steps' if self._shard is None else 'shard'}. {_ORDER}")
+            raise ConfigError(
+                f"{name} cannot follow {type(self._shard or self._run.length).__name__.lower()}. {_ORDER}"
+            )
         if root.kind not in kinds:
             last = {"records": "records that are not tokenized", "documents": "tokenizing", "rows": root.name}
             raise ConfigError(f"{name} cannot follow {last[root.kind]}. {_ORDER}")

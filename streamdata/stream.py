@@ -10,10 +10,11 @@ from torch.utils.data import IterableDataset
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
-from streamdata.runtime.lanes.sharding import Shard, Tail, check_shard
+from streamdata.runtime.lanes.sharding import Shard, check_shard
 from streamdata.runtime.loading.iteration import StreamIterator, called_by_accelerate, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
 from streamdata.runtime.loading.preparing import LoaderKeywords, LoaderOptions
+from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.keywords import SourceKeywords
 from streamdata.transforms.interleave import InterleaveKeywords
 
@@ -49,6 +50,8 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
 
     def with_epoch(self, epoch: int) -> Self:
         """The same records in the order of another epoch."""
+        if epoch and isinstance(self._run.length, Epochs):
+            raise ConfigError("with_epoch: epochs goes through the epochs by itself. For other orders, set a seed.")
         changed = copy.copy(self)
         changed._epoch = checked_epoch(epoch)
         return changed
@@ -56,8 +59,9 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
     def loader(self, batch_size: int = 1, *, group: Any = None, **options: Unpack[LoaderKeywords]) -> Loader:
         """Batches for this rank, prefetched and resumable. It shards the stream unless that is done.
 
-        Options: `num_workers` (processes; 0 runs the lanes on threads), `prefetch_factor`, `pin_memory`, `drop_last`,
-        `padding_free` (FlashAttention's flat batch), `collate_fn`, `audit` (a folder) and `multiprocessing_context`.
+        `num_workers` are processes, and 0 runs the lanes on threads. `relay` runs each lane once in the whole job.
+        `shift` aligns each label with the token before it, `source_ids` adds each token's source, `padding_free` makes
+        FlashAttention's flat batch, and `audit` names a folder for a log of the rows.
         """
         checked = LoaderOptions.checked("loader", {"batch_size": batch_size, **options})
         stream = self.shard(group=group) if self._shard is None else self
@@ -76,7 +80,7 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
 
     def __len__(self) -> int:
         if (rows := self._run.timeline.rows) is None:
-            raise TypeError("A stream without steps has no known length.")
+            raise TypeError("A stream without steps or epochs has no known length.")
         return rows // (self._shard or Shard()).world_size
 
     def __bool__(self) -> bool:

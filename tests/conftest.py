@@ -1,3 +1,4 @@
+import json
 import os
 
 # Set before any client is imported: nothing may look for real credentials or report usage.
@@ -17,6 +18,7 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "RANK", "WORLD_SIZE", "LOCAL_WO
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
+from typer.testing import CliRunner  # noqa: E402
 
 from tests.support.s3 import s3_server  # noqa: E402
 
@@ -44,3 +46,15 @@ def smollm():
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def cli():
+    from streamdata.cli import app
+
+    def run(*arguments, code=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if "--json" in arguments and code < 2 else result.output
+
+    return run

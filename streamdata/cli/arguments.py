@@ -18,6 +18,12 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 UntilStep = Annotated[int | None, typer.Option(min=0, help="Stop before this step.")]
+FromStep = Annotated[int | None, typer.Option(min=0, help="Start at this step, from the nearest bookmark or --state.")]
+State = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A saved state or a Trainer checkpoint. Default start: its step.")
+]
+Part = Annotated[int, typer.Option(min=0, help="Which of the --parts to run, from 0.")]
+Parts = Annotated[int, typer.Option(min=1, help="Split the lanes into so many parts, for a job array.")]
 
 
 def load_config(path: str, overrides: list[str] | None, *, listed: bool = True) -> "Run":

@@ -4,7 +4,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, load_config
 from streamdata.cli.output import show, show_json, styled
-from streamdata.cli.text import in_bytes
+from streamdata.cli.text import in_bytes, uneven_lanes
 
 if TYPE_CHECKING:
     from rich.tree import Tree
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def check(
     config: Config,
     world_size: Annotated[int | None, typer.Option(min=1, help="Show what this many ranks would cost.")] = None,
-    read: Annotated[bool, typer.Option(help="Also make the first row, to try the data.")] = True,
+    read: Annotated[bool, typer.Option(help="Also try the data, and count it under epochs.")] = True,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -25,6 +25,7 @@ def check(
       streamdata check run.yaml --world-size 6 --set training.lanes=24
     """
     from streamdata.inspection.outline import outline
+    from streamdata.runtime.continuation import in_words
 
     report = outline(load_config(config, overrides), world_size, read=read)
     if as_json:
@@ -34,13 +35,15 @@ def check(
     if tokenizer := report.get("tokenizer"):
         lines.append(f"Tokenizer: {tokenizer['name']}, {tokenizer['vocab_size']:,} ids. Engine: {tokenizer['engine']}")
     if run := report.get("run"):
-        tokens = f", {run['tokens']:,} tokens" if "tokens" in run else ""
-        lines.append(
-            f"Run: {run['num_steps']:,} steps of {run['global_batch_size']:,} rows{tokens}, "
-            f"from step {run['step_offset']}, in {run['lanes']} lanes"
-        )
+        lines.append(_length(run))
     else:
         lines.append("Run: one pass over the data, in one lane")
+    lines += [f"Estimated from a sample: {uneven_lanes(report['lanes'])}"] if "lanes" in report else []
+    if continued := report.get("continues"):
+        lines += [
+            f"Continues from step {report['run']['step_offset']}:",
+            *(f"  {clause}" for clause in in_words(continued)),
+        ]
     lines += [
         f"Experiment {e['name']}: {e['insertions']:,} insertions, {e['mode']}" for e in report.get("experiments", ())
     ]
@@ -51,6 +54,15 @@ def check(
             cost = f"the data is read and tokenized {layout['times_read']} times over ({remedy})"
         lines.append(f"On {layout['world_size']} ranks: each runs {layout['lanes_per_rank']} lane(s), and {cost}")
     show(_tree(config, report["pipeline"]), "", *lines, styled("The config is valid.", "green"))
+
+
+def _length(run: dict[str, Any]) -> str:
+    sizes = run["global_batch_size"]
+    size = " then ".join(f"{n:,}" for n in (sizes.values() if isinstance(sizes, dict) else [sizes]))
+    epochs = f"{run['epochs']:g} epoch(s), " if "epochs" in run else ""
+    steps = f"{run['num_steps']:,} steps" if "num_steps" in run else "steps"
+    tokens = f", {run['tokens']:,} tokens" if "tokens" in run else ""
+    return f"Run: {epochs}{steps} of {size} rows{tokens}, from step {run['step_offset']}, in {run['lanes']} lanes"
 
 
 def _tree(name: str, branch: dict[str, Any]) -> "Tree":

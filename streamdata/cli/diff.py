@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from streamdata.cli.arguments import AsJson, Overrides, UntilStep, load_config
+from streamdata.cli.arguments import AsJson, FromStep, Overrides, State, UntilStep, load_config
 from streamdata.cli.output import show, show_json, styled, table
 from streamdata.core.log import progress_bar
 
@@ -12,7 +12,9 @@ _COLUMNS = ("row", "step", "first_position", "last_position", "tokens")
 def diff(
     control: Annotated[str, typer.Argument(help="The config of the control run.")],
     treatment: Annotated[str, typer.Argument(help="The config of the run to compare with it.")],
+    from_step: FromStep = None,
     until_step: UntilStep = None,
+    state: State = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -27,7 +29,7 @@ def diff(
 
     runs = [load_config(config, overrides) for config in (control, treatment)]
     with progress_bar("Comparing") as progress:
-        report = difference(runs[0], runs[1], until_step, progress)
+        report = difference(runs[0], runs[1], until_step, progress, from_step, state)
     if as_json:
         show_json(report)
     else:

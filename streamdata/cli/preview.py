@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, load_config_or_data
+from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, State, load_config_or_data
 from streamdata.cli.output import show, show_json, styled
 from streamdata.cli.text import shortened
 from streamdata.core.errors import ConfigError
@@ -21,6 +21,7 @@ def preview(
     step: Annotated[int | None, typer.Option(min=0, help="Show the first rows of this step.")] = None,
     position: Annotated[int | None, typer.Option(min=0, help="Show the row that holds this token.")] = None,
     insertion: Annotated[str | None, typer.Option(metavar="NAME", help="Show this experiment's insertions.")] = None,
+    state: State = None,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long text.")] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -32,21 +33,23 @@ def preview(
       streamdata preview 'data/*.jsonl.zst'
       streamdata preview books.zip --set records=paragraphs
       streamdata preview run.yaml --step 100
+      streamdata preview run.yaml --state runs/checkpoint-900
       streamdata preview run.yaml --insertion probes
     """
     from streamdata.inspection import preview as previewing
+    from streamdata.inspection.replaying import with_state
 
     if sum(place is not None for place in (step, position, insertion)) > 1:
         raise ConfigError("Give only one of --step, --position and --insertion.")
-    run = load_config_or_data(target, overrides)
-    numbers = list(range(rows))
+    run, known = with_state(load_config_or_data(target, overrides), state)
+    numbers = list(range(known.row, known.row + rows))
     if step is not None:
         numbers = previewing.rows_at_step(run, step, rows)
     elif position is not None:
         numbers = previewing.row_at_position(run, position)
     elif insertion is not None:
         numbers = previewing.rows_with_insertions(run, insertion, rows)
-    found = previewing.preview(run, numbers)
+    found = previewing.preview(run, numbers, known)
     if position is not None and not found:
         raise ConfigError(f"Position {position} lies beyond the end of the stream. Choose an earlier one.")
     tokenizer = run.program.tokenizer and {"name": run.program.tokenizer.name, "engine": run.program.tokenizer.engine()}

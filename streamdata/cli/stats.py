@@ -4,12 +4,14 @@ import typer
 
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, load_config_or_data
 from streamdata.cli.output import histogram, show, show_json, styled, table
+from streamdata.cli.text import uneven_lanes
 from streamdata.core.log import progress_bar
 
 
 def stats(
     target: ConfigOrData,
     limit: Annotated[int, typer.Option(min=1, help="Estimate the rest after this many documents.")] = 200_000,
+    lanes: Annotated[int, typer.Option(min=1, help="Estimate from at most this many of the lanes.")] = 32,
     everything: Annotated[bool, typer.Option("--all", help="Read a whole pass, for exact figures.")] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -25,7 +27,7 @@ def stats(
 
     run = load_config_or_data(target, overrides)
     with progress_bar("Measuring") as progress:
-        report = statistics(run, None if everything else limit, progress)
+        report = statistics(run, None if everything else limit, progress, lanes)
     if as_json:
         show_json(report)
         return
@@ -73,10 +75,7 @@ def _totals(report: dict[str, Any]) -> list[str]:
     elif "steps_per_epoch" in report:
         lines.append(f"Steps per epoch: {report['steps_per_epoch']:,}")
     if lanes := report.get("lanes"):
-        lines.append(
-            f"The {lanes['count']} lanes wrap on their own clocks: the first starts its second epoch at step "
-            f"{lanes['first_repeat_step']:,}, the last at step {lanes['all_seen_step']:,}"
-        )
+        lines.append(uneven_lanes(lanes))
     if labels := report.get("labels"):
         lines.append(
             f"Labels: {labels['tool_call']:,} tool_call ({labels['tool_call_ratio']:.1%}), "

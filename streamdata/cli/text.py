@@ -23,3 +23,13 @@ def in_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def uneven_lanes(lanes: dict[str, int]) -> str:
+    fewest, most = lanes["fewest_rows"], lanes["most_rows"]
+    return (
+        f"One pass gives the {lanes['count']} lane(s) from {fewest:,} to {most:,} rows each "
+        f"({most / max(1, fewest):.2f} to 1). Under steps, records begin to repeat at step "
+        f"{lanes['first_repeat_step']:,}, and all have come by step {lanes['all_seen_step']:,}. "
+        "To have each record exactly once in an epoch, use epochs in place of num_steps."
+    )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from streamdata.cli.arguments import AsJson, Config, Overrides, UntilStep, load_config
+from streamdata.cli.arguments import AsJson, Config, FromStep, Overrides, State, UntilStep, load_config
 from streamdata.cli.output import show, show_json, styled, table
 from streamdata.core.log import progress_bar
 
@@ -13,7 +13,9 @@ def verify(
     config: Config,
     ledger: Annotated[Path | None, typer.Option(help="A ledger that `plan --out` wrote earlier.")] = None,
     audit: Annotated[Path | None, typer.Option(help="The folder that a run's loader(audit=...) wrote.")] = None,
+    from_step: FromStep = None,
     until_step: UntilStep = None,
+    state: State = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -28,7 +30,7 @@ def verify(
 
     run = load_config(config, overrides)
     with progress_bar("Verifying") as progress:
-        report = verification.verify(run, ledger, audit, until_step, progress)
+        report = verification.verify(run, ledger, audit, until_step, progress, from_step, state)
     if as_json:
         show_json(report)
     else:

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from streamdata.config import layers
 from streamdata.config.nodes import Node
-from streamdata.config.schema import TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
+from streamdata.config.schema import TRAINING_KEYS, TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
 from streamdata.core.ahead import flat_ahead
 from streamdata.core.errors import ConfigError, StreamDataError
 from streamdata.core.options import KeyPath, OptionError, Options, advice_for
@@ -19,7 +20,7 @@ from streamdata.sources.listing import absolute
 P = TypeVar("P", bound=Pipeline)
 
 _LISTED_AT_ONCE = 16
-_PATHS = {"path", "file", "terms_file"}
+_PATHS = {"path", "file", "terms_file", "bookmarks", "continue_from"}
 _NESTED = {"experiments", "file", "filter", "chat"}  # may hold mappings with paths of their own
 _PATHS_OR_NAMES = {"tokenizer", "template", "tools"}
 _FILE_ENDINGS = (".json", ".jsonl", ".model", ".jinja", ".j2", ".txt")
@@ -36,17 +37,39 @@ def build(
     builder = _Builder(cls)
     builder.make_sources(root, listed=listed)
     pipeline = builder.mix(root, ())
-    for key, method in (("experiments", "inject"), ("training", "steps")):
-        if key in entries and not entries[key].is_null:
-            pipeline = _apply(pipeline, method, entries[key], (key,))
     if "seed" in entries:
         with _placed(entries["seed"], ("seed",), short_for="seed"):
             pipeline = pipeline.with_seed(entries["seed"].evaluate(("seed",)))
+    if "experiments" in entries and not entries["experiments"].is_null:
+        pipeline = _apply(pipeline, "inject", entries["experiments"], ("experiments",))
+    if "training" in entries and not entries["training"].is_null:
+        pipeline = _with_training(pipeline, entries["training"])
     try:
         _ = pipeline._run.program, pipeline._run.experiments and pipeline._run.require_rows("inject")
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return pipeline
+
+
+def _with_training(pipeline: P, node: Node) -> P:
+    """A key that is null counts as left out, so that an override can take it away."""
+    keys = ("training",)
+    entries = (
+        {key: entry for key, entry in node.value.items() if not entry.is_null} if isinstance(node.value, dict) else {}
+    )
+    method = "epochs" if "epochs" in entries else "steps"
+    for key, entry in entries.items():
+        if key not in TRAINING_KEYS:
+            raise entry.error((*keys, key), f"unknown key. {advice_for(key, TRAINING_KEYS)}")
+        if key not in (*TRANSFORMS[method].model_fields, "continue_from"):
+            clash = "does not go with epochs" if method == "epochs" else "goes with epochs, not with num_steps"
+            raise entry.error((*keys, key), f"this {clash}. Remove one of the two, or set it to null.")
+    state = entries.pop("continue_from", None)
+    pipeline = _apply(pipeline, method, replace(node, value=entries) if isinstance(node.value, dict) else node, keys)
+    if state is None:
+        return pipeline
+    with _placed(state, (*keys, "continue_from")):
+        return pipeline.continue_from(_arguments({"continue_from": state}, keys)["continue_from"])
 
 
 class _Builder(Generic[P]):

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from streamdata.config.nodes import Node, parse, read_file
-from streamdata.config.schema import TRANSFORMS, first_key
+from streamdata.config.schema import TRAINING_KEYS, TRANSFORMS, first_key
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.core.log import warn
 from streamdata.insertion.experiments import InjectOptions
-from streamdata.runtime.program.length import Steps
 
 MAX_INCLUDES = 100
 
@@ -138,8 +137,9 @@ def _without_foreign_keys(root: Node) -> Node:
         foreign = [
             key
             for key in training
+            if not (passed and key == "epochs" and "num_steps" in training)  # the trainer's, beside our length
             if (passed or _TRAINER_SETTING.search(key))
-            and not difflib.get_close_matches(key, Steps.model_fields, cutoff=0.85)  # ours, or a slip for one of ours
+            and not difflib.get_close_matches(key, TRAINING_KEYS, cutoff=0.85)  # ours, or a slip for one of ours
         ]
         entries["training"] = replace(
             entries["training"], value={k: v for k, v in training.items() if k not in foreign}

@@ -8,13 +8,13 @@ from streamdata.core import chaining
 from streamdata.core.options import Options
 from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
 from streamdata.pipeline import Pipeline
-from streamdata.runtime.program.length import Steps
+from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.run import DEFAULT_SEED
 from streamdata.sources.options import SourceOptions
 from streamdata.transforms.interleave import InterleaveOptions
 
 TRANSFORMS = {name: model for name, model in chaining.TRANSFORMS.items() if hasattr(Pipeline, name)}
-TRANSFORMS |= {"inject": InjectOptions, "steps": Steps}
+TRANSFORMS |= {"inject": InjectOptions, "steps": Steps, "epochs": Epochs}
 
 
 def first_key(transform: str) -> str:
@@ -44,10 +44,25 @@ class MixEntry(Options):
     transforms: list[Transform | str] = Field([], description="Applied after the sources are interleaved.")
 
 
+class _Continuing(Options):
+    continue_from: str | list[str] | None = Field(None, description="A state, or a Trainer checkpoint, to go on from.")
+
+
+class TrainingSteps(Steps, _Continuing):
+    pass
+
+
+class TrainingEpochs(Epochs, _Continuing):
+    pass
+
+
+TRAINING_KEYS = list(TrainingSteps.model_fields | TrainingEpochs.model_fields)
+
+
 class ConfigFile(MixEntry):
     include: str | list[str] = Field([], description="Configs that this one adds to.")
     seed: int = DEFAULT_SEED
-    training: Steps | None = None
+    training: TrainingSteps | TrainingEpochs | None = None
     experiments: list[TaggedExperiment] | InjectOptions | None = None
 
 

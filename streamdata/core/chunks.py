@@ -25,9 +25,13 @@ TAG = np.dtype(
         ("index", "i8"),
         ("copy", "i8"),  # tells apart the copies that `multiply` makes
         ("part", "i4"),  # for a piece of a document, how many of its tokens come before
-        ("source", "i4"),  # the last four say where it was read
+        ("level", "i8"),  # how many passes over its source come before
+        ("visit", "i8"),  # which reading of a unit in that pass
+        ("portion", "i8"),  # how much of its file it is
+        ("source", "i4"),  # the rest say where it was read
         ("file", "i4"),
         ("unit", "i4"),
+        ("record", "i8"),  # in the unit
         ("place", "i8"),
     ]
 )

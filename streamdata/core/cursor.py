@@ -7,6 +7,7 @@ and discard that many. An anchor comes with what the stage's inputs would save a
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -15,8 +16,10 @@ import numpy as np
 from streamdata.core.chunks import Chunk, Tags, join
 from streamdata.core.counts import Count, Counts, FrozenCounts, What, summed
 from streamdata.core.errors import DataError, StateError
+from streamdata.core.faults import MOST_LISTED
 from streamdata.core.lane import Lane
 from streamdata.core.stage import Anchor, Stage, State
+from streamdata.core.usage import Reach
 
 # About how large a chunk is. None of these reaches the order.
 CHUNK_ITEMS = 256
@@ -34,10 +37,17 @@ class Saved(State, frozen=True):
     ended: bool = False
 
     def own_of(self, stage: Stage) -> Any:
-        return None if self.own is None else msgspec.convert(self.own, stage.state_type)
+        return self.own if isinstance(self.own, State | None) else msgspec.convert(self.own, stage.state_type)
 
     def later(self, items: int) -> "Saved":
         return msgspec.structs.replace(self, skip=self.skip + items) if items else self
+
+    def reaches(self, stage: Stage, lane: Lane) -> Iterator[Reach]:
+        """How far the stage had come in each of its sources."""
+        return stage.reaches(START, replace(lane, level=lane.level + 1)) if self.ended else stage.reaches(self, lane)
+
+    def input(self, name: str) -> "Saved":
+        return self.inputs.get(name, START)
 
     def totals(self) -> Counts:
         return summed(self.counts, *(saved.totals().items() for saved in self.inputs.values()))
@@ -98,18 +108,21 @@ class Scope:
 
     def reject(self, tag: np.void, reason: str, message: str) -> None:
         """Stop at a bad record, or count it if its source says `on_error: skip`."""
-        limit = self.lane.origins[int(tag["source"])].max_skipped
-        if limit is None:
+        source, faults = int(tag["source"]), self.lane.faults
+        limit, stops = self.lane.origins[source].max_skipped, faults is None or not faults.go_on
+        if limit is None and stops:
             offer = " To count and pass over bad records, set on_error: skip." if self.lane.may_skip else ""
             raise DataError(f"{self.locate(tag)}: {message}{offer}")
-        skipped = self.lane.skipped.setdefault(int(tag["source"]), set())
+        skipped = self.lane.skipped.setdefault(source, set())
         skipped.add((int(tag["group"]) + int(tag["index"])) % (1 << 40))  # met again, it is no new fault
-        if len(skipped) > limit:
+        if faults is not None and len(faults.found) < MOST_LISTED:
+            faults.add(source, f"{self.locate(tag)}: {message}")
+        if stops and len(skipped) > (limit or 0):
             raise DataError(
                 f"{self.locate(tag)}: {message} That is more than {limit} bad records: "
                 "mend the data, or raise the source's max_errors."
             )
-        self.count(int(tag["source"]), "drop", 1, reason)
+        self.count(source, "drop", 1, reason)
 
 
 class Cursor(Generic[C]):
@@ -200,7 +213,7 @@ class Cursor(Generic[C]):
             if self._produced < self._position:
                 raise StateError(
                     "The data ends before the place that the state was saved at, so it has changed. "
-                    "Restore the files, or start from loader.seek(step)."
+                    "Restore the files, or give the changed one a new name and use continue_from(state)."
                 )
             self._ended = True
         elif isinstance(found, Anchor):
@@ -209,6 +222,8 @@ class Cursor(Generic[C]):
         else:
             passed = max(0, self._position - self._produced)
             self._produced += len(found)
+            if passed and self.scope.lane.discarded is not None:
+                self.scope.lane.discarded.append(found.slice(0, min(passed, len(found))))
             if passed < len(found):
                 return found.slice(passed, len(found)) if passed else found
         return None

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from streamdata.core.chunks import Tags
+from streamdata.core.faults import Faults
 from streamdata.core.keyed import POINTS, golden_points, make_key
 from streamdata.core.log import Notices
 
@@ -15,6 +17,10 @@ from streamdata.core.log import Notices
 @cache
 def _phase_of(lane: int) -> float:
     return int(golden_points(lane)[0]) / POINTS
+
+
+class Flag(Protocol):
+    def is_set(self) -> bool: ...
 
 
 class Origin(Protocol):
@@ -30,6 +36,9 @@ class Origin(Protocol):
     def locate(self, tag: np.void) -> str:
         """The file and line of the record with this tag."""
 
+    def unused(self, tags: Tags) -> np.ndarray:
+        """Which of its records an earlier run has left for the pass that each is on."""
+
     def as_written(self, tag: np.void, value: Any) -> Any:
         """A value of the record with this tag, without the nulls that a table's schema filled in."""
 
@@ -42,7 +51,10 @@ class Lane:
     origins: Sequence[Origin]
     index: int = 0
     count: int = 1
-    pass_number: int = 0
+    pass_number: int = 0  # keys its randomness and chooses its share
+    level: int = 0  # how many passes over its sources this run has made before
+    levels_left_over: int = 0  # so many first passes give only what an earlier run has left, which may be nothing
+    selecting: bool = False  # below `take` or `sample`, which choose among all records, used or not
     names: tuple[str, ...] = ()  # of the interleave inputs that lead here
     open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
     columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
@@ -50,7 +62,9 @@ class Lane:
     may_skip: bool = True  # False for files that are read without an `on_error` to set
     notices: Notices = field(default_factory=Notices)
     skipped: dict[int, set[int]] = field(default_factory=dict)  # bad records, by source
-    stopped: threading.Event = field(default_factory=threading.Event)
+    faults: Faults | None = None  # in a rehearsal
+    discarded: list[Any] | None = None  # if a list, it gets the chunks that a resume passes over
+    stopped: Flag = field(default_factory=threading.Event)
 
     @property
     def share(self) -> int:

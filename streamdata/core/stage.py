@@ -11,9 +11,11 @@ from typing_extensions import TypeVar
 from streamdata.core.chunks import Chunk
 from streamdata.core.collator import Collator
 from streamdata.core.errors import DataError
+from streamdata.core.lane import Lane
+from streamdata.core.usage import Reach
 
 if TYPE_CHECKING:
-    from streamdata.core.cursor import Scope
+    from streamdata.core.cursor import Saved, Scope
 
 Kind = Literal["records", "documents", "rows"]
 
@@ -60,6 +62,15 @@ class Stage(ABC, Generic[Out, S]):
 
     def with_inputs(self, *inputs: "Stage") -> Self:
         return self
+
+    def lane_for(self, name: str, lane: Lane, own: S | None) -> Lane:
+        """The surroundings of an input, as far as they decide what its sources read."""
+        return lane
+
+    def reaches(self, saved: "Saved", lane: Lane) -> Iterator[Reach]:
+        own = saved.own_of(self)
+        for name, stage in self.inputs.items():
+            yield from saved.input(name).reaches(stage, self.lane_for(name, lane, own))
 
     @property
     def paced(self) -> bool:

@@ -4,7 +4,7 @@ Steps and token positions are absolute. Rows are counted from the run's first, w
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import TypeVar
@@ -25,6 +25,8 @@ class Timeline:
     batch_sizes: tuple[tuple[int, int], ...] = ((0, 1),)  # each step at which the size changes, with the size
     first_step: int = 0
     end_step: int | None = None
+    skips: tuple[tuple[int, int], ...] = ()  # each step before which rows are thrown away, and how many steps' rows
+    epoch_starts: tuple[int, ...] = ()  # under `epochs`: each one's first step, and the step after the last whole one
 
     @cached_property
     def _changes(self) -> tuple[list[int], list[int], list[int]]:
@@ -77,10 +79,45 @@ class Timeline:
     def row_at(self, position: N) -> N:
         return position // self.row_length - self.first_row
 
+    def with_epoch_of(self, rows: int, *, whole_steps_only: bool) -> "Timeline":
+        """One epoch longer. Its last step is filled up, or else left out."""
+        starts = self.epoch_starts or (self.first_step,)
+        stop = self.row_of(starts[-1]) + rows
+        end = self.step_of(stop) if whole_steps_only else self.step_of(stop - 1) + 1
+        return replace(self, epoch_starts=(*starts, end), end_step=end)
+
+    @property
+    def steps_per_epoch(self) -> list[int]:
+        return [stop - start for start, stop in pairwise([*self.epoch_starts[:-1], self.end_step or 0])]
+
+    def epoch_of(self, row: int) -> int:
+        return bisect_right(self.epoch_starts, self.step_of(row)) - 1
+
+    def rows_of_epoch(self, epoch: int) -> tuple[int, int]:
+        return self.row_of(self.epoch_starts[epoch]), self.row_of(self.epoch_starts[epoch + 1])
+
+    def rows_of_lane(self, lane: int, first: int, stop: int) -> range:
+        """Row `g` of a run is lane `g % lanes`'s."""
+        return range(first + (lane - first) % self.lanes, stop, self.lanes)
+
+    @cached_property
+    def lane_skips(self) -> dict[int, int]:
+        """The rows before which each lane throws some away, and how many. All throw away alike, to keep their ranks."""
+        return {self.row_of(s): -((self.row_of(s) - self.row_of(s + count)) // self.lanes) for s, count in self.skips}
+
     def lane_row(self, row: int, lane: int) -> int:
-        """How many rows the lane gives before this one. Row `g` of a run is lane `g % lanes`'s."""
-        return (row - lane + self.lanes - 1) // self.lanes
+        """How many rows the lane has made, skipped ones too, once all rows before this one are handed out."""
+        return len(self.rows_of_lane(lane, 0, row)) + sum(n for before, n in self.lane_skips.items() if before < row)
 
     def lane_share(self, step: int, per_row: int) -> int:
         """What one lane puts out before this step, on average, in units of which a row has `per_row`."""
-        return max(0, -(-self.row_of(step) * per_row // self.lanes))
+        if (row := self.row_of(step)) <= 0:
+            return 0
+        skipped = sum(count for before, count in self.lane_skips.items() if before <= row)
+        return -(-row * per_row // self.lanes) + skipped * per_row
+
+    def next_break(self, row: int) -> int | None:
+        """The first row after this one at which an epoch or the run ends, or rows are skipped."""
+        later = self.epoch_starts[self.epoch_of(row) + 1 :][:1]
+        breaks = [*map(self.row_of, later), *(before for before in self.lane_skips if before > row), self.rows]
+        return min((one for one in breaks if one is not None), default=None)

@@ -5,15 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.errors import ConfigError
+from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.log import Progress
-from streamdata.inspection.replaying import Stretch, replay_all, rows_until
+from streamdata.inspection.replaying import Stretch, replay_all, rows_until, start_at, with_state
+from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.run import Run
 
 _MOST_LISTED = 20
 
 
-def difference(control: Run, treatment: Run, until: int | None, progress: Progress) -> dict[str, Any]:
+def _starts(runs: list[Run], step: int | None, until: int | None, state: str | None) -> list[Position]:
+    """A state is of one of the runs. Where the other has the same lanes, it serves for that one too."""
+    try:
+        owner, known = with_state(runs[1], state)
+    except StateError:
+        owner, known = with_state(runs[0], state)
+    step = owner.timeline.step_of(known.row) if step is None and known.row and owner.length else step
+    alike = ((run.stream_key, run.timeline) == (owner.stream_key, owner.timeline) for run in runs)
+    return [
+        start_at(run, known if same else Position(known.epoch, known.row), step, until)
+        for run, same in zip(runs, alike, strict=True)
+    ]
+
+
+def difference(
+    control: Run,
+    treatment: Run,
+    until: int | None,
+    progress: Progress,
+    step: int | None = None,
+    state: str | None = None,
+) -> dict[str, Any]:
     shapes = [(run.require_rows("diff"), run.timeline.first_row) for run in (control, treatment)]
     if len({(shape.length, shape.isolate, first_row) for shape, first_row in shapes}) > 1:
         raise ConfigError(
@@ -21,9 +43,10 @@ def difference(control: Run, treatment: Run, until: int | None, progress: Progre
         )
     totals = dict.fromkeys(("rows", "unmatched_rows", "differing_rows", "differing_tokens", "tokens_elsewhere"), 0)
     listed: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
+    starts = _starts([control, treatment], step, until, state)
     pairs = zip_longest(
-        replay_all(control, lambda *_: None, rows=rows_until(control, until)),
-        replay_all(treatment, progress, rows=rows_until(treatment, until)),
+        replay_all(control, lambda *_: None, starts[0], rows_until(control, until)),
+        replay_all(treatment, progress, starts[1], rows_until(treatment, until)),
     )
     for one, other in pairs:
         counts = [len(stretch.content) if stretch else 0 for stretch in (one, other)]

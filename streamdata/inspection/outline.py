@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
 
+from streamdata.core.errors import DataError
 from streamdata.core.log import warn
 from streamdata.core.stage import Stage
-from streamdata.runtime.lanes.runner import LaneRunner
+from streamdata.inspection.statistics import statistics
 from streamdata.runtime.lanes.sharding import Shard, check_batch, repeated_work
+from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.run import Run
+from streamdata.runtime.runner import LaneRunner
 from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.source import Source
 
+_SAMPLED_DOCUMENTS, _SAMPLED_LANES = 4096, 8
+
 
 def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
-    run.prepare()
+    counted = read or not isinstance(run.length, Epochs)
+    run.prepare() if counted else run.list_files()
     if read:
         with closing(LaneRunner(run.program.root, run.lane(0))) as runner:
             runner.read(1)
@@ -30,10 +36,19 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
         report["tokenizer"] = {"name": tokenizer.name, "vocab_size": tokenizer.vocab_size, "engine": tokenizer.engine()}
     if run.root.kind == "documents" and run.root.collator.packs:
         warn("The stream ends in whole documents, not in rows for a language model. For those, add pack or pad.")
-    if run.length and (rows := run.timeline.rows):
+    if run.length and not counted:
+        report["run"] = run.length.model_dump(mode="json")
+    elif run.length and (rows := run.timeline.rows):
         tokens = {"tokens": rows * run.program.rows.length} if run.program.rows else {}
-        report["run"] = {**run.length.model_dump(), "rows": rows, **tokens}
-    if run.experiments:
+        report["run"] = {**run.length.model_dump(mode="json"), "rows": rows, **tokens}
+        report["run"]["num_steps"] = run.timeline.step_of(rows) - run.timeline.first_step
+        report["run"] |= {"steps_per_epoch": steps} if (steps := run.timeline.steps_per_epoch) else {}
+    if read and isinstance(run.length, Steps) and run.program.mix is None:
+        with suppress(DataError):  # a bad record further on is for `rehearse` to find
+            report["lanes"] = statistics(run, _SAMPLED_DOCUMENTS, lambda *_: None, _SAMPLED_LANES)["lanes"]
+    if run.carried_over:
+        report["continues"] = run.carried_over
+    if run.experiments and counted:
         counts = np.bincount(run.plan.experiment_of[run.plan.items], minlength=len(run.experiments)).tolist()
         report["experiments"] = [
             {"name": one.name, "mode": one.options.mode, "insertions": count}

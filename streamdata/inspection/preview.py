@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -15,6 +14,7 @@ from streamdata.inspection.replaying import rows_until
 from streamdata.runtime.lanes.blocks import BlockMaker, Position
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.loading.audit import describe_insertions
+from streamdata.runtime.loading.origins import with_owners
 from streamdata.runtime.run import Run
 
 _PADDING = 0  # as an owner; documents count from 1, and insertions from -1 down
@@ -50,7 +50,7 @@ def rows_with_insertions(run: Run, name: str, count: int) -> list[int]:
     return sorted({row for a, b in zip(firsts, lasts, strict=True) for row in range(a, b + 1)})
 
 
-def preview(run: Run, rows: list[int]) -> list[dict[str, Any]]:
+def preview(run: Run, rows: list[int], known: Position) -> list[dict[str, Any]]:
     """The rows with these numbers, in rising order and counted within the run."""
     run.prepare()
     timeline, found = run.timeline, []
@@ -58,9 +58,9 @@ def preview(run: Run, rows: list[int]) -> list[dict[str, Any]]:
     with ExitStack() as stack:
         for row in takewhile(lambda row: timeline.rows is None or row < timeline.rows, rows):
             if (lane := row % run.lanes) not in makers:
-                makers[lane] = stack.enter_context(closing(BlockMaker(run, lane, replay(run, [lane], Position(), row))))
-            sum(makers[lane].skip_to(row))
-            if (chunk := makers[lane].runner.read(1)[0]) is None:
+                state = replay(run, [lane], [known], row).states()[lane] if row else None
+                makers[lane] = stack.enter_context(closing(BlockMaker(run, lane, known.epoch, state)))
+            if (chunk := makers[lane].span.read(row, row + 1)[0]) is None:
                 break
             step = timeline.step_of(row) if run.length else None
             found.append({"row": timeline.first_row + row, "step": step, **_describe(run, chunk, row)})
@@ -81,14 +81,8 @@ def _describe(run: Run, chunk: Any, row: int) -> dict[str, Any]:
         labels = {name: array[0].item() for name, array in chunk.values.items()}
         segments = _segments(run, chunk.tokens | {"owners": owners}, documents, [])
         return {"input_ids": chunk.tokens["input_ids"].tolist(), **labels, "segments": list(segments)}
-    # As a further field, the owners move along with their tokens when an insertion pushes those aside.
-    with_owners = replace(chunk, pieces=replace(documents, tokens=documents.tokens | {"owners": owners}))
-    dense, written = run.finish(with_owners, np.array([row]))
-    fields = {name: array[0] for name, array in dense.fields.items()}
-    start = run.timeline.token_of(row)
-    for index, one in enumerate(written):
-        stop = one.position + len(run.plan.content(one.insertion))
-        fields["owners"][max(0, one.position - start) : stop - start] = -1 - index
+    dense, written = with_owners(run, chunk, np.array([row]), owners)
+    fields, start = {name: array[0] for name, array in dense.fields.items()}, run.timeline.token_of(row)
     segments = _segments(run, fields, documents, written)
     return {"position": start, "input_ids": fields["input_ids"].tolist(), "segments": list(segments)}
 

@@ -7,9 +7,12 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.log import Progress
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.loading.feed import open_feed
 from streamdata.runtime.run import Run
+from streamdata.runtime.states import resuming
+from streamdata.runtime.states.continuing import read_state
 
 _ROWS_AT_ONCE = 256
 
@@ -20,14 +23,31 @@ class Stretch(NamedTuple):
     written: list[Written]
 
 
-def replay_all(run: Run, progress: Progress, *, epoch: int = 0, rows: int | None = None) -> Iterator[Stretch]:
-    """The run's rows in order, or its first `rows`."""
-    rows, done = run.timeline.rows if rows is None else rows, 0
-    with open_feed(run, Shard(), Position(epoch)) as feed:
+def replay_all(
+    run: Run, progress: Progress, start: Position | None = None, rows: int | None = None
+) -> Iterator[Stretch]:
+    """The run's rows in order from `start`, up to the row `rows` or its end."""
+    start = start or Position()
+    rows, done = run.timeline.rows if rows is None else rows, start.row
+    with open_feed(run, Shard(), start) as feed:
         while (content := feed.take(_ROWS_AT_ONCE if rows is None else min(_ROWS_AT_ONCE, rows - done))) is not None:
             yield Stretch(run.timeline.first_row + done, content, feed.written)
             done += len(content)
-            progress(done, rows)
+            progress(done - start.row, rows and rows - start.row)
+
+
+def with_state(run: Run, state: str | None) -> tuple[Run, Position]:
+    """The run as the state has it, and where the state is. Lanes that it lacks are replayed."""
+    return (run, Position()) if state is None else resuming.load(run, read_state(state), [])
+
+
+def start_at(run: Run, known: Position, step: int | None, until: int | None) -> Position:
+    """The start of `step`, or else the known position."""
+    row, stop = known.row if step is None else rows_until(run, step) or 0, rows_until(run, until)
+    if stop is not None and stop < row:
+        raise ConfigError(f"--until-step {until} lies before the start. Raise it, or give an earlier --from-step.")
+    run.prepare()
+    return replay(run, list(range(run.lanes)), [known], row) if row else Position(known.epoch)
 
 
 def rows_until(run: Run, step: int | None) -> int | None:

@@ -1,11 +1,12 @@
 """`stats`: measures one pass over the data, or a sample of it, and projects the run from that."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import count
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from streamdata.core.cursor import Cursor
 from streamdata.core.log import Progress
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
-from streamdata.runtime.lanes.runner import Deliveries
 from streamdata.runtime.loading.stats import by_source, kept
 from streamdata.runtime.program import variants
+from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
+from streamdata.runtime.runner import Deliveries
 
 
 @dataclass
@@ -30,28 +32,45 @@ class _Measure:
     lengths: Counter[int] = field(default_factory=Counter)  # by their number of bits
     labels: Counter[tuple[int, int]] = field(default_factory=Counter)
     sampled: int = 0
+    scale: float = 1
     estimated: bool = False
 
+    def stand_for(self, lanes: int) -> None:
+        """Scale what some lanes gave up to all of them."""
+        self.scale = lanes / len(self.lane_rows)
+        self.estimated |= self.scale > 1
+        self.read = {key: amount * self.scale for key, amount in self.read.items()}
+        self.delivered = {key: amount * self.scale for key, amount in self.delivered.items()}
 
-def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any]:
-    """`limit` is how many documents to look at before estimating the rest."""
-    run.prepare()
-    measure, timeline = _Measure(), run.timeline
-    root = Run(variants.to_measure(run.root, without_weights=run.length is not None)).program.root
-    for lane in range(run.lanes):
-        _measure_lane(run, root, lane, limit and -(-limit // run.lanes), measure, progress)
+
+def _within(progress: Progress, done: int, count: int, share: float) -> None:
+    progress(done + share, count)
+
+
+def statistics(run: Run, limit: int | None, progress: Progress, most_lanes: int = 32) -> dict[str, Any]:
+    """`limit` is how many documents to look at, in at most `most_lanes` lanes, before estimating the rest."""
+    run.list_files()
+    measure, timeline, cycles = _Measure(), run.program.timeline, isinstance(run.length, Steps)
+    root = Run(variants.to_measure(run.root, without_weights=cycles)).program.root
+    count = run.lanes if limit is None else min(run.lanes, most_lanes)
+    for done in range(count):
+        report_progress = partial(_within, progress, done, count)
+        _measure_lane(
+            run, root, (2 * done + 1) * run.lanes // (2 * count), limit and -(-limit // count), measure, report_progress
+        )
+    measure.stand_for(run.lanes)
     sources = by_source(run, _scaled_counts(run, measure), run.lanes)
     sizes = np.array([[one["delivered"], one["tokens"]] for one in sources.values()], dtype=float)
-    rows = sum(measure.lane_rows)
+    rows = sum(measure.lane_rows) * measure.scale
     length = run.program.rows.length if run.program.rows else None
     padding = 1 - sizes[:, 1].sum() / (math.ceil(rows) * length) if length and rows else None
 
     # How many passes over what each source delivers make up one epoch, and then the run.
-    repeats = _repeats(run.root, sizes, timeline, count()) if run.length else np.ones(len(sizes))
+    repeats = _repeats(run.root, sizes, timeline, itertools.count()) if cycles else np.ones(len(sizes))
     unit = 1 if sizes[:, 1].any() else 0
     amounts, row_unit = repeats * sizes[:, unit], int(_concatenates(run))
     epoch_rows = rows * (repeats @ sizes[:, row_unit]) / (sizes[:, row_unit].sum() or 1)
-    epochs = timeline.rows / epoch_rows if timeline.rows and epoch_rows else 1.0
+    epochs = timeline.rows / epoch_rows if timeline.rows and epoch_rows else getattr(run.length, "epochs", 1.0)
     for source, amount, times in zip(sources.values(), amounts, repeats, strict=True):
         source["share"] = round(amount / (amounts.sum() or 1), 6)
         source["passes"] = float(f"{source['passes'] * times * epochs:.4g}")
@@ -66,12 +85,16 @@ def statistics(run: Run, limit: int | None, progress: Progress) -> dict[str, Any
     }
     if run.length:
         report["steps_per_epoch"] = round(epoch_rows / timeline.batch_size(timeline.first_step), 2)
-        if any(map(variants.weighted_mix, run.root.walk())):
+        if cycles and any(map(variants.weighted_mix, run.root.walk())):
             for source, times in zip(sources.values(), repeats.tolist(), strict=True):
                 source |= {"steps_per_epoch": round(report["steps_per_epoch"] / times, 1)} if times else {}
-        if run.program.mix is None:
+        if cycles and run.program.mix is None:
             ends = [timeline.step_of(int(n * run.lanes)) for n in measure.lane_rows]
             report["lanes"] = {"count": run.lanes, "first_repeat_step": min(ends), "all_seen_step": max(ends)}
+            report["lanes"] |= {
+                "fewest_rows": round(min(measure.lane_rows)),
+                "most_rows": round(max(measure.lane_rows)),
+            }
     return report | ({"labels": _label_statistics(run, measure)} if measure.labels else {})
 
 
@@ -79,12 +102,14 @@ def _concatenates(run: Run) -> bool:
     return run.program.rows is not None and run.program.rows.strategy == "concat"
 
 
-def _measure_lane(run: Run, root: Stage, lane: int, limit: int | None, measure: _Measure, progress: Progress) -> None:
+def _measure_lane(
+    run: Run, root: Stage, lane: int, limit: int | None, measure: _Measure, progress: Callable[[float], None]
+) -> None:
     scattered = not root.has("take") and limit is not None
     delivered: Counts = {}
     documents = rows = 0
     reached = 0.0
-    with closing(Cursor(root, replace(run.lane(lane), open_units=4 * scattered))) as cursor:
+    with closing(Cursor(root, replace(run.lane(lane), levels_left_over=0, open_units=4 * scattered))) as cursor:
         while (chunk := cursor.next()) is not None:
             if limit is not None and documents >= limit:
                 measure.estimated = True
@@ -94,7 +119,7 @@ def _measure_lane(run: Run, root: Stage, lane: int, limit: int | None, measure: 
             documents, rows = documents + len(items), rows + len(chunk)
             reached = max(reached, float(items.tags["due"].max()))
             _tally(items, measure)
-            progress(lane + max(reached, documents / limit if limit else 0), run.lanes)
+            progress(min(1, max(reached, documents / limit if limit else 0)))
         measure.read = summed(measure.read.items(), cursor.totals().items())
     scale = 1 / reached if chunk is not None and root.paced and reached else 1
     measure.delivered = summed(measure.delivered.items(), ((key, n * scale) for key, n in delivered.items()))

@@ -10,7 +10,8 @@ import xxhash
 from streamdata.core.log import Progress
 from streamdata.insertion.ledger import Ledger, read_ledger
 from streamdata.insertion.overwrite import Written
-from streamdata.inspection.replaying import Stretch, replay_all, rows_until
+from streamdata.inspection.replaying import Stretch, replay_all, rows_until, start_at, with_state
+from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.loading.audit import AuditFile, audit_files, describe_insertions, row_hashes
 from streamdata.runtime.run import Run
 
@@ -28,13 +29,22 @@ class Findings:
             self.listed.append(finding)
 
 
-def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None, progress: Progress) -> dict[str, Any]:
+def verify(
+    run: Run,
+    ledger: Path | None,
+    audit: Path | None,
+    until: int | None,
+    progress: Progress,
+    step: int | None = None,
+    state: str | None = None,
+) -> dict[str, Any]:
+    run, known = with_state(run, state)
     run.require_rows("verify")
     findings, rows = Findings(), rows_until(run, until)
     if ledger is not None:
         _compare_ledgers(run, ledger, findings)
     files = audit_files(audit) if audit is not None else []
-    epochs = sorted({file.header["epoch"] for file in files if file.header}) or [0]
+    epochs = sorted({file.header["epoch"] for file in files if file.header}) or [known.epoch]
     report: dict[str, Any] = {"rows": 0, "redone_rows": 0, "epochs": epochs}
     expected, received = (np.zeros(len(run.plan.lines), dtype=np.int64) for _ in range(2))
     for epoch in epochs:
@@ -43,14 +53,19 @@ def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None,
         )
         # For each insertion, how many of its tokens stood in the stream, and how many of those reached a rank.
         present, delivered = (np.zeros(len(run.plan), dtype=np.int64) for _ in range(2))
-        done = 0
-        for stretch in replay_all(run, progress, epoch=epoch, rows=rows):
+        position = start_at(run, known if known.epoch == epoch else Position(epoch), step, until)
+        done = position.row
+        for stretch in replay_all(run, progress, position, rows):
             arrived = logged.check(stretch) if logged else np.ones(len(stretch.content), dtype=bool)
             for one, tokens in _tokens_in_place(run, stretch):
                 present[one.insertion] += tokens
                 delivered[one.insertion] += tokens * arrived[one.row - stretch.first]
             done += len(stretch.content)
-        lengths, start, end = run.plan.lengths[run.plan.items], run.timeline.token_of(0), run.timeline.token_of(done)
+        lengths, start, end = (
+            run.plan.lengths[run.plan.items],
+            run.timeline.token_of(position.row),
+            run.timeline.token_of(done),
+        )
         due = (run.plan.positions >= start) & (run.plan.positions + lengths <= end)
         for insertion in np.flatnonzero(due & (present != lengths)).tolist():
             findings.add(f"the insertion at position {run.plan.positions[insertion]} is not in the stream as planned")
@@ -58,7 +73,7 @@ def verify(run: Run, ledger: Path | None, audit: Path | None, until: int | None,
             findings.add(f"{lost} insertion(s) reach past the end of the stream", lost)
         np.add.at(expected, run.plan.items[due], 1)
         np.add.at(received, run.plan.items[due & (delivered == lengths)], 1)
-        report["rows"] += done
+        report["rows"] += done - position.row
         if logged:
             report["redone_rows"] += logged.finish(done, whole=rows is None)
     report["experiments"] = _by_item(run, expected, received, findings)

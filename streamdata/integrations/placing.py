@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 from streamdata.core.errors import ConfigError
-from streamdata.runtime.lanes.sharding import Tail
 from streamdata.runtime.loading.loader import Loader
+from streamdata.runtime.program.length import Tail
 from streamdata.stream import Stream
 
 

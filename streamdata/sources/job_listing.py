@@ -4,28 +4,24 @@ They meet in the key-value store of torchrun or of the process group. That needs
 at any time, or never; and a rank that gets nothing usable from the store lists for itself.
 """
 
-import os
-import sys
 import time
 import uuid
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
 
 import msgspec
 import psutil
 
 from streamdata.core.background import pause
-from streamdata.core.per_process import PerProcess, importing
+from streamdata.core.job import default_group, job_key, job_store
 from streamdata.sources.stores.answers import Answers
 from streamdata.sources.stores.base import digest
 
 FRESH_SECONDS = 60.0  # how long a listing serves, and how long one that is under way is waited for
 _PART_BYTES = 4 << 20  # the store refuses values over 8 MiB
-_STORE_TIMEOUT = timedelta(seconds=10)
 _FAULTS = (RuntimeError, OSError, ValueError, zlib.error)  # torch's errors are of the first kind
 
 _calls: Counter[tuple[str, int]] = Counter()
@@ -45,40 +41,13 @@ class _Claim(msgspec.Struct):
         return recent and self.turn >= turn and self.began >= psutil.Process().create_time()
 
 
-def _group() -> Any:
-    distributed = sys.modules.get("torch.distributed")
-    return getattr(getattr(distributed, "group", None), "WORLD", None)
-
-
-def _connect_to_torchrun() -> Any:
-    with importing.get():
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    with suppress(KeyError, *_FAULTS):
-        return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_STORE_TIMEOUT)
-    return None
-
-
-_torchrun_store = PerProcess(_connect_to_torchrun)
-
-
-def _store() -> Any:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return None if os.environ.get("WORLD_SIZE") == "1" else _torchrun_store.get()
-    if (group := _group()) is None or group.size() == 1:
-        return None
-    store = group.get_group_store().clone()  # with a connection of its own, as this may be a forked worker
-    store.set_timeout(_STORE_TIMEOUT)
-    return store
-
-
 @contextmanager
 def answers_in_job(*source: object) -> Iterator[Answers]:
     """Those of the rank that listed this source, if one has. Otherwise what the block learns is passed on."""
-    key = f"streamdata/listing/{digest(os.environ.get('TORCHELASTIC_RESTART_COUNT'), *source)}"
+    key = job_key(f"listing/{digest(*source)}")
     answers, claim = Answers(), None
     with suppress(*_FAULTS):
-        if (store := _store()) is not None:
+        if (store := job_store()) is not None:
             answers.known, claim = _take_or_claim(store, key)
     try:
         yield answers
@@ -90,7 +59,9 @@ def answers_in_job(*source: object) -> Iterator[Answers]:
 
 
 def _take_or_claim(store: Any, key: str) -> tuple[dict[str, bytes], _Claim | None]:
-    count_collectives = getattr(_group(), "_get_sequence_number_for_group", None)  # torch has no public name for it
+    count_collectives = getattr(
+        default_group(), "_get_sequence_number_for_group", None
+    )  # torch has no public name for it
     collectives = count_collectives() if count_collectives else -1
     _calls[key, collectives] += 1
     turn, delay = (collectives, _calls[key, collectives]), 0.01

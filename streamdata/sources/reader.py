@@ -1,27 +1,33 @@
 """Reads a list of pieces, unit by unit, and tags the records that are this lane's."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from streamdata.core.ahead import Ahead, flat_ahead
 from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, pick_tags
-from streamdata.core.cursor import Scope
+from streamdata.core.cursor import Saved, Scope
 from streamdata.core.errors import DataError, StateError
+from streamdata.core.faults import past_faults
 from streamdata.core.keyed import POINTS, draw, golden_points, make_key
+from streamdata.core.lane import Lane
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
 from streamdata.core.sharing import shared
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
+from streamdata.core.usage import WHOLE_FILE, Stand, visit_number
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
+from streamdata.sources.usage.leftovers import Leftovers
+from streamdata.sources.usage.units import UnitUse
 
 # Each shuffled source has units open in every lane, so with more sources each unit may hold less.
 _SOURCES_AT_FULL_SIZE, _MOST_SHRINK = 6, 8
@@ -39,6 +45,8 @@ class _Visit(NamedTuple):
     group: int  # the unit's identity in tags
     begins: float  # as a fraction of the whole list
     lasts: float
+    portion: int  # how much of its file the unit is
+    use: UnitUse | None  # by an earlier run
     span: object  # keeps the file's reads large
 
 
@@ -50,6 +58,11 @@ class ReaderState(State, frozen=True):
     reached: float = 0.0  # as a fraction of the whole list
 
 
+def stand_of(saved: Saved) -> Stand:
+    own = saved.own if isinstance(saved.own, ReaderState) else msgspec.convert(saved.own or {}, ReaderState)
+    return Stand(own.piece, own.turn, own.record, own.reached)
+
+
 @dataclass(frozen=True, eq=False)
 class Reader(Stage[Items, ReaderState]):
     name = "reader"
@@ -57,8 +70,10 @@ class Reader(Stage[Items, ReaderState]):
 
     location: Location
     source: int
+    number: int  # among the source's readers
     pieces: Pieces
     key: int | None
+    leftovers: Leftovers | None
 
     @property
     def kind(self) -> Kind:
@@ -71,8 +86,9 @@ class Reader(Stage[Items, ReaderState]):
         """Whether this is a stripe without units, where that is quick to tell."""
         if self.pieces.stripe == 0 or self.location.catalog.remote:
             return False
-        with self._naming_faults(file := int(self.pieces.files[0])):
-            return self.pieces.stripe >= len(self.location.catalog.open(file).weights)
+        with suppress(UnreadableError):  # for the first stripe to report
+            return self.pieces.stripe >= len(self.location.catalog.open(int(self.pieces.files[0])).weights)
+        return True
 
     def run(self, scope: Scope, own: ReaderState | None) -> Output[ReaderState, Items]:
         catalog, lane = self.location.catalog, scope.lane
@@ -81,7 +97,7 @@ class Reader(Stage[Items, ReaderState]):
         shrink = min(max(1, len(lane.origins) // _SOURCES_AT_FULL_SIZE), _MOST_SHRINK) if lane.open_units else 1
         need = Need(lane.columns, shrink)
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
-        parcels = flat_ahead(lambda visit: self._read(visit, need), self._visits(piece, turn, width), width, 1)
+        parcels = flat_ahead(partial(self._read_unused, lane, need), self._visits(lane, piece, turn, width), width, 1)
         of_source = self.share_of_source(lane.count)
         with closing(Ahead(parcels) if catalog.remote else parcels) as loaded:
             yield Anchor(own)
@@ -90,7 +106,7 @@ class Reader(Stage[Items, ReaderState]):
                 if resumed and own.signature not in {None, visit.data_file.signature}:
                     raise StateError(
                         f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
-                        "content. Restore the file, or start from loader.seek(step)."
+                        "content. Restore the file, or give it a new name and use continue_from(state)."
                     )
                 start = max(first, own.record) if resumed else first
                 if start < first + len(parcel.starts):
@@ -99,10 +115,10 @@ class Reader(Stage[Items, ReaderState]):
                     now = visit.begins + visit.lasts * min(1.0, end / parcel.total)
                     scope.count(self.source, "passes", (now - reached) * of_source)
                     reached = now
-                    yield from self._deliver(scope, visit, parcel, first, start)
+                    yield from past_faults(self._deliver(scope, visit, parcel, first, start), lane.faults)
         scope.count(self.source, "passes", (1 - reached) * of_source)
 
-    def _visits(self, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
+    def _visits(self, lane: Lane, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
         edges = offsets_of(self.pieces.weights)
 
         def opened(piece: int) -> Iterator[tuple[int, DataFile, object]]:
@@ -116,15 +132,30 @@ class Reader(Stage[Items, ReaderState]):
             yield piece, data_file, span
 
         files_ahead = min(width, 2 + int(_BYTES_OPENED_AHEAD // self.location.catalog.sizes.mean())) if width else 0
-        for piece, data_file, span in flat_ahead(opened, range(first_piece, len(self.pieces)), files_ahead):
-            shares = self.pieces.units(piece, data_file.weights, self.key)
+        pieces, left = range(first_piece, len(self.pieces)), self.leftovers
+        for piece, data_file, span in flat_ahead(lambda n: past_faults(opened(n), lane.faults), pieces, files_ahead):
+            file, weights = int(self.pieces.files[piece]), data_file.weights
+            shares = self.pieces.units(piece, left.weights(file, weights, lane.level) if left else weights, self.key)
+            total, uses = sum(weights), left and left.uses(file, weights)
             before = [0, *accumulate(share.weight for share in shares)]
             begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
-            file = int(self.pieces.files[piece])
             groups = draw(make_key(self.location.catalog.name(file)), [share.unit for share in shares]).tolist()
             for turn in range(first_turn if piece == first_piece else 0, len(shares)):
                 start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
-                yield _Visit(piece, turn, file, data_file, shares[turn], groups[turn], start, length, span)
+                share = shares[turn]
+                portion, use = weights[share.unit] * WHOLE_FILE // total, uses[share.unit] if uses else None
+                yield _Visit(piece, turn, file, data_file, share, groups[turn], start, length, portion, use, span)
+
+    def _read_unused(self, lane: Lane, need: Need, visit: _Visit) -> Iterator[tuple[_Visit, int, Parcel]]:
+        """The unit begins at the first record that is left, so that what is left is spread over the whole pass."""
+        passed = 0 if visit.use is None else None
+        for _, first, parcel in past_faults(self._read(visit, need), lane.faults):
+            if passed is None and visit.use is not None:
+                left = parcel.starts[visit.use.times(first + np.arange(len(parcel.starts))) <= lane.level]
+                passed = min(int(left[0]), parcel.total - 1) if len(left) else None
+                visit = visit._replace(portion=visit.portion * (parcel.total - (passed or 0)) // parcel.total)
+            if passed is not None:
+                yield visit, first, parcel._replace(starts=parcel.starts - passed, total=parcel.total - passed)
 
     def _read(self, visit: _Visit, need: Need) -> Iterator[tuple[_Visit, int, Parcel]]:
         first, (unit, low, high, _), weights = 0, visit.share, visit.data_file.weights
@@ -150,11 +181,13 @@ class Reader(Stage[Items, ReaderState]):
         if visit.share.high - visit.share.low < POINTS:
             points = golden_points(indices)
             indices = indices[(visit.share.low <= points) & (points < visit.share.high)]
+        if visit.use is not None:
+            indices = indices[visit.use.times(indices) <= scope.lane.level]
         if not len(indices):
             return
         with self._naming_faults(visit.file, visit):
             content, faults = parcel.decode(indices - first)
-        tags = self._tags(scope.lane.phase, visit, parcel, indices, first)
+        tags = self._tags(scope.lane, visit, parcel, indices, first)
         scope.count(self.source, "records", len(tags))
         chunk: Items = Records(tags, content) if isinstance(content, list) else Documents(tags, *content)
         passed = 0
@@ -170,12 +203,14 @@ class Reader(Stage[Items, ReaderState]):
                 scope.reject(tags[position], fault.reason, fault.message)
         yield chunk.slice(passed, len(chunk)) if passed else chunk
 
-    def _tags(self, phase: float, visit: _Visit, parcel: Parcel, indices: np.ndarray, first: int) -> Tags:
+    def _tags(self, lane: Lane, visit: _Visit, parcel: Parcel, indices: np.ndarray, first: int) -> Tags:
         sizes, starts = parcel.sizes[indices - first], parcel.starts[indices - first]
-        within = np.minimum((starts + phase * sizes) / parcel.total, 1.0)
+        within = np.minimum((starts + lane.phase * sizes) / parcel.total, 1.0)
         tags = np.zeros(len(indices), dtype=TAG)
         tags["due"] = np.minimum(visit.begins + visit.lasts * within, LAST_DUE)
-        tags["span"] = visit.lasts * np.minimum(sizes / parcel.total, 1.0)
+        tags["span"] = visit.lasts * (of_unit := np.minimum(sizes / parcel.total, 1.0))
+        tags["record"], tags["portion"] = indices, visit.portion * of_unit
+        tags["level"], tags["visit"] = lane.level, visit_number(self.number, visit.piece, visit.turn)
         tags["size"], tags["index"], tags["place"] = sizes, indices, parcel.places[indices - first]
         tags["source"], tags["file"] = self.source, visit.file
         tags["unit"], tags["group"] = visit.share.unit, visit.group

@@ -59,15 +59,23 @@ class Pieces:
         return shares[self.stripe :: self.stripes]
 
 
-def share_of(sizes: Indices, share: int, shares: int) -> Pieces:
-    # Dealing first (0, K, 2K, ..., 1, K+1, ...) gives every lane some of each topic when the files are sorted.
-    dealt = np.argsort(np.arange(len(sizes)) % shares, kind="stable")
-    wholes = sizes[dealt] * shares
-    edges = offsets_of(wholes)
-    total = int(sizes.sum())
-    starts = np.clip(share * total - edges[:-1], 0, wholes)
-    stops = np.clip((share + 1) * total - edges[:-1], 0, wholes)
-    return Pieces(dealt, starts, stops, wholes).pick(np.flatnonzero(stops > starts))
+class Shares:
+    def __init__(self, sizes: Indices, count: int) -> None:
+        # Dealing first (0, K, 2K, ..., 1, K+1, ...) gives every lane some of each topic when the files are sorted.
+        self._dealt = np.argsort(np.arange(len(sizes)) % count, kind="stable")
+        self._edges, self._each = offsets_of(sizes[self._dealt] * count), int(sizes.sum())
+
+    def of(self, share: int) -> Pieces:
+        start, stop = share * self._each, (share + 1) * self._each
+        first, last = int(np.searchsorted(self._edges, start, side="right")) - 1, np.searchsorted(self._edges, stop)
+        edges, wholes = self._edges[first:last], np.diff(self._edges[first : last + 1])
+        starts, stops = np.clip(start - edges, 0, wholes), np.clip(stop - edges, 0, wholes)
+        return Pieces(self._dealt[first:last], starts, stops, wholes).pick(np.flatnonzero(stops > starts))
+
+
+def reading_lists(pieces: Pieces, open_units: int, key: int | None) -> list[Pieces]:
+    """One for each reader."""
+    return list(filter(len, [pieces] if key is None or not len(pieces) else scatter(pieces, open_units, key)))
 
 
 def scatter(pieces: Pieces, slots: int, key: int) -> list[Pieces]:

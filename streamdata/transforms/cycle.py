@@ -1,15 +1,19 @@
 """Joins pass after pass of its input, for as long as a run needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
+from msgspec import structs
 
 from streamdata.core.chunks import Items
-from streamdata.core.cursor import Scope
+from streamdata.core.cursor import Saved, Scope
 from streamdata.core.errors import DataError
+from streamdata.core.lane import Lane
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.stage import Anchor, Output, State, Transform
+from streamdata.core.usage import Reach
 
 
 class CycleState(State, frozen=True):
@@ -24,17 +28,25 @@ class Cycle(Transform[Items, Items, CycleState]):
     name = "cycle"
     state_type = CycleState
 
+    def lane_for(self, name: str, lane: Lane, own: CycleState | None) -> Lane:
+        done = own.done if own else 0
+        return replace(lane, pass_number=lane.pass_number + done, level=lane.level + done)
+
+    def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
+        laps = self.lane_for("input", lane, saved.own_of(self)).level
+        return (structs.replace(one, laps=laps) if one.laps is None else one for one in super().reaches(saved, lane))
+
     def run(self, scope: Scope, own: CycleState | None) -> Output[CycleState, Items]:
         lane, own = scope.lane, own or CycleState()
         empty = own.empty
         for done in count(own.done):
-            with scope.open("input", self.input, replace(lane, pass_number=lane.pass_number + done)) as source:
+            with scope.open("input", self.input, self.lane_for("input", lane, CycleState(done))) as source:
                 yield Anchor(CycleState(done, empty))
                 while (chunk := source.next()) is not None:
                     yield chunk.retag(due=done + np.clip(chunk.tags["due"], 0, LAST_DUE))
                     yield Anchor(CycleState(done, empty := -1))
             # The lane's share rotates, so this many empty passes in a row have covered all the data.
-            if (empty := empty + 1) >= lane.count:
+            if (empty := (empty + 1) * (lane.level + done >= lane.levels_left_over)) >= lane.count:
                 raise DataError(self._nothing_left(scope))
 
     def _nothing_left(self, scope: Scope) -> str:

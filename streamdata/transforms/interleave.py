@@ -78,9 +78,9 @@ class Interleave(Stage[Items, Any]):
     def settings(self) -> dict[str, Any]:
         return {"inputs": list(self.names)}
 
-    def lane_of(self, name: str, lane: Lane) -> Lane:
+    def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
         """An input's name keys its randomness. Naming a lone input changes nothing."""
         return replace(lane, names=(*lane.names, name)) if len(self.names) > 1 else lane
 
     def run(self, scope: Scope, own: Any) -> Output[Any, Items]:
-        return merge(scope, {name: (stage, self.lane_of(name, scope.lane)) for name, stage in self.inputs.items()})
+        return merge(scope, {name: (stage, self.lane_for(name, scope.lane)) for name, stage in self.inputs.items()})

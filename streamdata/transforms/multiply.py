@@ -1,19 +1,23 @@
 """`multiply`: several passes over the input, the last of which may be a seeded part of it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from pydantic import Field
 
 from streamdata.core.chaining import transform
 from streamdata.core.chunks import Items
-from streamdata.core.cursor import Scope
+from streamdata.core.cursor import Saved, Scope
 from streamdata.core.keyed import draw, make_key, stratified
+from streamdata.core.lane import Lane
 from streamdata.core.options import Options
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
+from streamdata.core.usage import Reach
 
 
 class MultiplyOptions(Options):
@@ -40,16 +44,27 @@ class Multiply(Transform[Items, Items, MultiplyState]):
     def settings(self) -> dict[str, Any]:
         return {"k": self.k}
 
+    def _passes_and_stride(self, lanes: int) -> tuple[int, int]:
+        passes = math.ceil(self.k)
+        # With a part pass, a lane must meet every share on a whole pass too, or it could find nothing for good.
+        return passes, next(n for n in count(passes) if passes == self.k or math.gcd(n, lanes) == 1)
+
+    def lane_for(self, name: str, lane: Lane, own: MultiplyState | None) -> Lane:
+        done, (passes, stride) = own.done if own else 0, self._passes_and_stride(lane.count)
+        return replace(lane, pass_number=lane.pass_number * stride + done, level=lane.level * passes + done)
+
+    def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
+        own = self._passes_and_stride(lane.count)
+        return (structs.replace(one, repeats=(*one.repeats, own)) for one in super().reaches(saved, lane))
+
     def run(self, scope: Scope, own: MultiplyState | None) -> Output[MultiplyState, Items]:
         lane, passes = scope.lane, math.ceil(self.k)
-        # With a part pass, a lane must meet every share on a whole pass too, or it could find nothing for good.
-        stride = next(n for n in count(passes) if passes == self.k or math.gcd(n, lane.count) == 1)
         last_filled = first = own.done if own else 0
         for done in range(first, passes):
-            if done - last_filled > lane.count and not self.redrawn:  # every share has proved empty
-                return
+            if done - max(last_filled, lane.levels_left_over) > lane.count and not self.redrawn:
+                return  # every share has proved empty
             part = min(1.0, self.k - done)
-            with scope.open("input", self.input, replace(lane, pass_number=lane.pass_number * stride + done)) as source:
+            with scope.open("input", self.input, self.lane_for("input", lane, MultiplyState(done))) as source:
                 yield Anchor(MultiplyState(done))
                 while (chunk := source.next()) is not None:
                     chunk, last_filled = chunk if part == 1 else self._seeded_part(chunk, part, scope), done

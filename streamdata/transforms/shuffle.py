@@ -11,6 +11,7 @@ from streamdata.core.chaining import transform
 from streamdata.core.chunks import Items, join_tags, pool
 from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope
 from streamdata.core.keyed import permutation
+from streamdata.core.lane import Lane
 from streamdata.core.options import Options
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
 
@@ -52,12 +53,14 @@ class Shuffle(Transform[Items, Items, WindowState]):
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
 
+    def lane_for(self, name: str, lane: Lane, own: WindowState | None) -> Lane:
+        return replace(lane, open_units=max(LEAST_OPEN_UNITS, self.open_units // lane.count))
+
     def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Items]:
         lane, options = scope.lane, self.options
         items = max(options.buffer // (lane.count * self.parts), min(options.buffer, LEAST_WINDOW))
         nbytes = max(options.max_bytes // (lane.count * self.parts), min(options.max_bytes, LEAST_WINDOW_BYTES))
-        open_units = max(LEAST_OPEN_UNITS, self.open_units // lane.count)
-        with scope.open("input", self.input, replace(lane, open_units=open_units)) as source:
+        with scope.open("input", self.input, self.lane_for("input", lane, own)) as source:
             for number in count(own.window if own else 0):
                 yield Anchor(WindowState(number))
                 if not (parts := _read_window(source, items, nbytes)):

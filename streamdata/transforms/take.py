@@ -1,18 +1,22 @@
 """`take` and `sample`: a selection that is the same in every lane and on every pass."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from pydantic import Field
 
 from streamdata.core.chaining import transform
-from streamdata.core.chunks import Items
-from streamdata.core.cursor import Scope
+from streamdata.core.chunks import Items, Tags
+from streamdata.core.cursor import START, Saved, Scope
 from streamdata.core.keyed import POINTS, golden_points
+from streamdata.core.lane import Lane
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.options import Options
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
+from streamdata.core.usage import Reach, by_visit
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
 
 # Every lane reads the whole selection, so these are smaller than a shuffle's.
@@ -38,6 +42,7 @@ def sample(source: Stage, n: int) -> Stage:
 
 class TakeState(State, frozen=True):
     taken: int = 0
+    first_due: float | None = None  # of the first record that an earlier run has left
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +62,20 @@ class Take(Transform[Items, Items, TakeState]):
     def candidates(self) -> Stage[Items]:
         return self.input
 
+    def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
+        # Every lane reads the whole selection, so what it has read says nothing of what is used.
+        kept = max(2, min(16, (1 << 17) // (self.n or 1)))
+        return (structs.replace(one, kept_levels=kept) for one in START.reaches(self.input, lane))
+
     def run(self, scope: Scope, own: TakeState | None) -> Output[TakeState, Items]:
-        lane, taken = scope.lane, own.taken if own else 0
+        lane, own = scope.lane, own or TakeState()
+        taken, first_due = own.taken, own.first_due
         counted = lane.counted and lane.share == 0
         alone = replace(lane, index=0, count=1, pass_number=0, names=(), open_units=0, counted=counted)
+        alone = replace(alone, selecting=True, discarded=None)
         with scope.open("input", self.candidates(), alone) as source:
             while True:
-                yield Anchor(TakeState(taken))
+                yield Anchor(TakeState(taken, first_due))
                 if taken == self.n or (chunk := source.next(self.n - taken)) is None:
                     break
                 numbers = np.arange(taken, taken + len(chunk))
@@ -71,8 +83,13 @@ class Take(Transform[Items, Items, TakeState]):
                 # If the input is the shorter, its own pace holds, so that a shortfall is still spread evenly.
                 due = np.maximum(chunk.tags["due"] * self.input.paced, (numbers + lane.phase) / self.n)
                 span = np.maximum(chunk.tags["span"] * self.input.paced, 1 / self.n)
-                chunk = chunk.retag(due=np.minimum(due, LAST_DUE), span=span, group=self.n, index=numbers, copy=0)
                 mine = golden_points(numbers) * lane.count // POINTS == lane.share
+                if lane.level < lane.levels_left_over and not lane.selecting:
+                    scope.drop(chunk.tags[mine & ~(left := _unused(chunk.tags, scope))], "used_before")
+                    mine &= left
+                    first_due = min(float(due[left][0]), LAST_DUE) if first_due is None and left.any() else first_due
+                    due = (due - (first_due or 0)) / (1 - (first_due or 0))
+                chunk = chunk.retag(due=np.clip(due, 0, LAST_DUE), span=span, group=self.n, index=numbers, copy=0)
                 yield chunk if mine.all() else chunk.pick(np.flatnonzero(mine))
         if taken < self.n:
             origins = [lane.origins[stage.number] for stage in self.walk() if hasattr(stage, "number")]
@@ -81,6 +98,13 @@ class Take(Transform[Items, Items, TakeState]):
                 f"{self.name}({self.n}) found only {taken} records in {', '.join(o.label for o in origins)}: "
                 f"a shortfall of {self.n - taken}. All of them are used."
             )
+
+
+def _unused(tags: Tags, scope: Scope) -> np.ndarray:
+    left = np.ones(len(tags), dtype=bool)
+    for (source, _, _), places in by_visit(tags):
+        left[places] = scope.lane.origins[source].unused(tags[places])
+    return left
 
 
 @dataclass(frozen=True, eq=False)

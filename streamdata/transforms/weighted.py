@@ -97,7 +97,7 @@ class _Mixer:
         for index, weight in enumerate(weights):
             if weight and index not in self._cursors:
                 name, stage = self._stage.names[index], self._stage.streams[index]
-                opened = self._scope.open(name, stage, self._stage.lane_of(name, self._lane))
+                opened = self._scope.open(name, stage, self._stage.lane_for(name, self._lane))
                 self._cursors[index] = self._stack.enter_context(opened)
         return weights
 
@@ -128,7 +128,7 @@ class _Mixer:
         chunk = look_ahead(self._cursors[index], len(self._cursors))
         if chunk is None:
             self._used_up[index] = self._given[index] / weight
-            if not self._given[index] and self._lane.count == 1:
+            if not self._given[index] and self._lane.count == 1 and self._lane.level >= self._lane.levels_left_over:
                 raise DataError(f"Input '{self._stage.names[index]}' of the mix is empty. Check its files and filters.")
             return None
         sizes = _sizes(chunk, self._stage.options.by)

@@ -1,9 +1,5 @@
-import json
-
 import pytest
-from typer.testing import CliRunner
 
-from streamdata.cli import app
 from tests.support.data import write_jsonl, write_shards
 
 CONTROL = """\
@@ -32,13 +28,3 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "control.yaml").write_text(CONTROL)
     (tmp_path / "run.yaml").write_text(TREATMENT)
     return {"web": write_shards("web", 200, files=3), "terms": write_shards("terms", 10, tag="term")}
-
-
-@pytest.fixture
-def cli():
-    def run(*arguments, code=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return json.loads(result.stdout) if "--json" in arguments and code < 2 else result.output
-
-    return run

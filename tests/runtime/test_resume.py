@@ -194,3 +194,12 @@ def test_changed_arguments_of_a_function_are_noticed(web):
     state = state_after(sd.source(web).filter(partial(keep, starts=["1"])).loader(), 3)
     with pytest.raises(sd.StateError, match=r"filter.code"):
         resumed(sd.source(web).filter(partial(keep, starts=["2"])).loader(), state)
+
+
+def test_naming_a_lone_source_keeps_its_states(web):
+    named = sd.interleave({"web": sd.source(web)}).shuffle(20)
+    state = state_after(sd.source(web).shuffle(20).loader(), 70)
+    assert ids(resumed(named.loader(), state)) == ids(named.loader())[70:]
+    weighted = sd.interleave({"web": sd.source(web)}, weights={"web": 1}, by="documents").shuffle(20)
+    with pytest.raises(sd.StateError, match="mixes: 0 in the state, 1 now"):
+        resumed(weighted.loader(), state)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import streamdata as sd
 from streamdata.core.keyed import POINTS
-from streamdata.sources.shares import scatter, share_of
+from streamdata.sources.shares import Shares, scatter
 from tests.sources.reading import assert_lanes_split, put, sizes
 from tests.support.data import write_shards
 
@@ -22,7 +22,7 @@ def test_the_lanes_tile_every_unit(files, lanes, slots):
     file_sizes = np.array(list(map(sum, files)))
     owned = {(file, unit): [] for file, weights in enumerate(files) for unit, weight in enumerate(weights) if weight}
     for lane in range(lanes):
-        pieces = share_of(file_sizes, lane, lanes)
+        pieces = Shares(file_sizes, lanes).of(lane)
         assert pieces.weights.sum() == file_sizes.sum()  # equal spans, in bytes times lanes
         for part in scatter(pieces, slots, key=lane) if slots else [pieces]:
             for piece, file in enumerate(part.files.tolist()):

@@ -1,7 +1,7 @@
-"""Finds a position without a state, by running the lanes up to it."""
+"""Finds a position without its state, by running the lanes from the nearest bookmark or known position."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import zip_longest
 
@@ -11,19 +11,20 @@ from streamdata.runtime.lanes.rounds import on_threads
 from streamdata.runtime.run import Run
 
 
-def replay(run: Run, lanes: list[int], known: Position, row: int) -> Position:
-    """The position at `row`, starting from `known` for each lane that has not passed it."""
-    targets = {lane: run.timeline.lane_row(row, lane) for lane in lanes}
-    usable = {lane: s for lane, s in known.states(run.timeline).items() if s.row <= targets.get(lane, -1)}
-    blocks, done = [], sum(state.row for state in usable.values())
+def replay(run: Run, lanes: list[int], known: Sequence[Position], row: int) -> Position:
+    """The position at `row`, in the epoch of the first of the `known` ones."""
+    epoch, blocks = known[0].epoch, []
+    usable = sorted((one for one in known if one.row <= row and one.epoch == epoch), key=lambda one: one.row)
+    states = {lane: state for position in usable for lane, state in position.states().items()}
+    done, total = 0, (row - (usable[-1].row if usable else 0)) * len(lanes) // run.lanes
 
-    def skip(own: list[int], stopped: threading.Event) -> Iterator[int]:
+    def go(own: list[int], stopped: threading.Event) -> Iterator[int]:
         for lane in own:
-            with closing(BlockMaker(run, lane, Position(known.epoch, row, usable), stopped)) as maker:
-                yield from maker.skip_to(row)
-                blocks.append(Block(lane, maker.runner.measure()))
+            with closing(BlockMaker(run, lane, epoch, states.get(lane), stopped)) as maker:
+                yield from maker.span.go_to(row)
+                blocks.append(Block(lane, maker.span.read(row, row)[1]))
 
-    with progress_bar("Replaying") as progress, on_threads(skip, lanes, depth=64) as groups:
+    with progress_bar("Replaying") as progress, on_threads(go, lanes, depth=64) as groups:
         for amounts in zip_longest(*groups, fillvalue=0):
-            progress(done := done + sum(amounts), sum(targets.values()))
-    return Position(known.epoch, row, blocks=blocks)
+            progress(done := min(total, done + sum(amounts)), total)
+    return Position(epoch, row, blocks=sorted(blocks, key=lambda block: block.lane))

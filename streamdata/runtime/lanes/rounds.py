@@ -26,7 +26,7 @@ class Job(NamedTuple):
     """Some of a rank's lanes, from a position on."""
 
     run: Run
-    shard: Shard
+    shards: list[Shard]  # the ranks that it makes blocks for: its own, or under relay all that need these lanes
     start: Position
     lanes: list[int]
     depth: int  # how many rounds to keep ready
@@ -34,18 +34,20 @@ class Job(NamedTuple):
 
 
 def _rounds(job: Job, lanes: list[int], stopped: threading.Event) -> Iterator[Round]:
-    run, shard, end = job.run, job.shard, job.run.timeline.rows
+    run, shard, end = job.run, job.shards[0], job.run.timeline.rows
     per_lane = LANE_ROUND_ITEMS
     if run.program.rows:
         per_lane = min(LANE_ROUND_TOKENS, RANK_ROUND_TOKENS // len(shard.lanes(run.lanes))) // run.program.rows.length
     first, size = job.start.row, max(1, per_lane // _FIRST_ROUND_PART)
+    states = job.start.states()
     with ExitStack() as stack:
-        makers = [stack.enter_context(closing(BlockMaker(run, lane, job.start, stopped))) for lane in lanes]
-        while not makers[0].ended:
+        makers = [
+            stack.enter_context(closing(BlockMaker(run, n, job.start.epoch, states.get(n), stopped))) for n in lanes
+        ]
+        while not makers[0].ended and (end is None or first < end):
             stop = first + -(-size * run.lanes // shard.world_size) * shard.world_size
-            if end is not None and first >= (stop := min(stop, end)):
-                return
-            yield [maker.block(first, stop, shard) for maker in makers]
+            stop = min(stop, run.timeline.next_break(first) or stop)
+            yield [block for maker in makers for block in maker.blocks(first, stop, job.shards)]
             first, size = stop, max(1, min(2 * size, per_lane))
 
 

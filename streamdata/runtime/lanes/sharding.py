@@ -1,16 +1,14 @@
 """Which rows are a rank's, and which lanes it must run to get them."""
 
 import math
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from streamdata.core.errors import ConfigError
-from streamdata.core.log import logger
 from streamdata.core.options import Options
+from streamdata.runtime.program.length import Tail
 from streamdata.runtime.run import Run
-
-Tail = Literal["repeat", "pad", "drop"]
 
 
 class Shard(Options):
@@ -28,6 +26,14 @@ class Shard(Options):
         shared = math.gcd(count, self.world_size)
         return list(range(self.rank % shared, count, shared))
 
+    def host_of(self, lane: int, count: int) -> int:
+        """Of the ranks that need the lane, the one that runs it under relay. Hosts are spread over the nodes."""
+        shared = math.gcd(count, self.world_size)
+        return lane * (self.world_size // shared) // count * shared + lane % shared
+
+    def hosted_lanes(self, count: int) -> list[int]:
+        return [lane for lane in self.lanes(count) if self.host_of(lane, count) == self.rank]
+
 
 def repeated_work(lanes: int, world_size: int) -> int:
     """How many ranks run each lane."""
@@ -35,24 +41,40 @@ def repeated_work(lanes: int, world_size: int) -> int:
 
 
 def check_batch(run: Run, world_size: int, batch_size: int = 1) -> None:
-    if run.length and run.length.global_batch_size % (world_size * batch_size):
-        layout = f"{world_size} rank(s)" + (f" with batches of {batch_size}" if batch_size > 1 else "")
-        raise ConfigError(
-            f"{layout} do not divide the global batch size of {run.length.global_batch_size}, so steps would mix. "
-            "Choose a world size and batch_size whose product divides it."
-        )
+    timeline = run.program.timeline
+    later = [
+        size for step, size in timeline.batch_sizes if timeline.first_step < step < (timeline.end_step or step + 1)
+    ]
+    for size in (timeline.batch_size(timeline.first_step), *later) if run.length else ():
+        if size % (world_size * batch_size):
+            layout = f"{world_size} rank(s)" + (f" with batches of {batch_size}" if batch_size > 1 else "")
+            raise ConfigError(
+                f"{layout} do not divide the global batch size of {size}, so steps would mix. "
+                "Choose a world size and batch_size whose product divides it."
+            )
 
 
 def check_shard(run: Run, shard: Shard) -> None:
     check_batch(run, shard.world_size)
-    if shard.tail == "pad" and run.root.kind == "records":
-        raise ConfigError("shard: tail='pad' adds rows without labels, so it needs tokens. Use 'repeat' or 'drop'.")
-    times = repeated_work(run.lanes, shard.world_size)
-    if times > 1 and run.length and shard.rank == 0:
+    check_tail(run, shard.tail)
+
+
+def check_tail(run: Run, tail: Tail) -> None:
+    if tail == "pad" and run.root.kind == "records":
+        raise ConfigError("tail='pad' adds rows without labels, so it needs tokens. Use 'repeat' or 'drop'.")
+
+
+def warn_of_repeated_work(run: Run, shard: Shard) -> None:
+    if (times := repeated_work(run.lanes, shard.world_size)) == 1 or shard.rank:
+        return
+    if run.length:
         run.notices.warn(
             f"With {run.lanes} lanes on {shard.world_size} ranks, the data is read and tokenized {times} times over. "
-            f"The rows are right. A new run with lanes={math.lcm(run.lanes, shard.world_size)}, or any multiple of "
-            f"{shard.world_size}, would do no work twice."
+            "The rows are right. With loader(relay=True) no work is done twice, and neither is it in a new run with "
+            f"lanes={math.lcm(run.lanes, shard.world_size)}, or any multiple of {shard.world_size}."
         )
-    elif times > 1 and shard.rank == 0:
-        logger.info(f"A stream without steps has one lane, so each of the {times} ranks reads all of it.")
+    else:
+        run.notices.warn(
+            f"A stream without steps or epochs has one lane, so each of the {times} ranks reads all of it. "
+            "The rows are right. With loader(relay=True) it is read once."
+        )

@@ -1,27 +1,21 @@
 """Lanes in worker processes, each of which sends its blocks down a socket to the training process."""
 
 import atexit
-import faulthandler
-import gc
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
-import threading
-import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
-from streamdata.core.errors import ConfigError, StreamDataError, first_line
+from streamdata.core.errors import ConfigError, first_line
 from streamdata.core.keyed import make_key
 from streamdata.core.log import hold_warnings
+from streamdata.core.processes import portable, settle_in
 from streamdata.runtime.lanes.blocks import Round
 from streamdata.runtime.lanes.link import packed, receive
 from streamdata.runtime.lanes.rounds import Job, merged, threaded_rounds
@@ -102,24 +96,11 @@ def _work(link: socket.socket, job: Job) -> None:
     link.settimeout(None)
     if hasattr(os, "register_at_fork"):  # a helper that a user's function forks must not hide this process's death
         os.register_at_fork(after_in_child=link.close)
-    _settle_in(make_key(job.run.seed, job.start.epoch, job.lanes[0]))
+    settle_in(make_key(job.run.seed, job.start.epoch, job.lanes[0]))
     with suppress(ConnectionError):
         for message in _messages(job):
             for part in message:
                 link.sendall(part)
-
-
-def _settle_in(seed: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the job's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that it set, to save a checkpoint say, must not run here
-    faulthandler.enable(file=2)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    random.seed(seed := seed % (1 << 32))  # or all workers would draw the same numbers
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):  # the command line runs without it
-        torch.set_num_threads(1)  # a thread pool does not survive a fork
-        torch.default_generator.manual_seed(seed)
-    gc.freeze()  # or the collector would touch, and so copy, every object of the parent
 
 
 def _messages(job: Job) -> Iterator[list[memoryview]]:
@@ -134,28 +115,7 @@ def _messages(job: Job) -> Iterator[list[memoryview]]:
         with threaded_rounds(job) as rounds:
             yield from map(with_warnings, rounds)
     except Exception as error:
-        last = _portable(error)
+        last = portable(error)
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()  # the process may be killed as soon as it has said this
     yield with_warnings(last)
-
-
-def _portable(error: Exception) -> Exception:
-    """The error with its traceback as a note, or as text alone if it does not survive pickling."""
-    told = "".join(traceback.format_exception(error.__cause__ or error))
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"A loader worker failed:\n{told}")
-    if error.__cause__ is not None or not isinstance(error, StreamDataError):
-        copy.add_note(told)
-    return copy
-
-
-def _exit_with_parent() -> None:
-    """A worker may be minutes into a retry when its job is killed."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        launcher = os.getppid()
-        while parent.is_alive() and os.getppid() == launcher:
-            parent.join(0.5)
-        os._exit(1)

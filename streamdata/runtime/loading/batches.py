@@ -8,6 +8,7 @@ import torch
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records
 from streamdata.core.collator import Arrays
 from streamdata.core.dense import Dense
+from streamdata.runtime.loading.origins import PADDING
 from streamdata.runtime.run import Run
 
 Batch = dict[str, Any]
@@ -40,36 +41,57 @@ def rows_at_once(run: Run) -> int:
     return max(1, _TOKENS_AT_ONCE // run.program.rows.length) if run.program.rows else _ITEMS_AT_ONCE
 
 
-def as_items(content: Any, run: Run) -> list[Batch]:
+def shifted(rows: Dense) -> Dense:
+    """Each label is that of the next token, where that belongs to the same row, and under isolate the same document."""
+    labels = np.full_like(rows.labels, IGNORED_LABEL)
+    labels[:, :-1] = rows.labels[:, 1:]
+    if (positions := rows.fields.get("position_ids")) is not None:
+        labels[:, :-1][positions[:, 1:] == 0] = IGNORED_LABEL
+    return Dense(rows.fields | {"labels": labels}, rows.lengths)
+
+
+def _with_sources(arrays: Arrays, documents: Documents, wanted: bool) -> Arrays:
+    if not wanted:
+        return arrays
+    ids = np.atleast_2d(arrays["input_ids"])
+    sources = np.resize(documents.tags["source"], len(ids))[:, None]  # a document may stand for several rows
+    found = np.where(arrays.get("attention_mask", np.ones_like(ids)), sources, PADDING)
+    return arrays | {"source_ids": found.reshape(arrays["input_ids"].shape)}
+
+
+def as_items(content: Any, run: Run, *, source_ids: bool = False) -> list[Batch]:
     """Each row, document or record of `content` on its own."""
     if isinstance(content, Records):
         return content.records
     if isinstance(content, Documents):
-        return [_tensors(run.root.collator.item(content.slice(i, i + 1))) for i in range(len(content))]
+        documents = (content.slice(i, i + 1) for i in range(len(content)))
+        return [_tensors(_with_sources(run.root.collator.item(one), one, source_ids)) for one in documents]
     fields = _row_fields(content, run)
     # Each row gets memory of its own, so that keeping one does not keep the others.
     tensors = ([_tensor(row) for row in array] for array in fields.values())
     return [dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)]
 
 
-def as_batch(content: Any, run: Run) -> Batch:
+def as_batch(content: Any, run: Run, *, source_ids: bool = False) -> Batch:
     if isinstance(content, Records):
         columns = dict.fromkeys(name for record in content.records for name in record)
         return {name: [record.get(name) for record in content.records] for name in columns}
     if isinstance(content, Documents):
-        return _tensors(run.root.collator.batch(content, run.program.padding_id))
+        return _tensors(_with_sources(run.root.collator.batch(content, run.program.padding_id), content, source_ids))
     longest = max(1, int(content.lengths.max())) if _is_padded(run) else None
     return {name: _tensor(array[:, :longest]) for name, array in _row_fields(content, run).items()}
 
 
-def without_padding(rows: Dense) -> Batch:
+def without_padding(rows: Dense, *, shifted: bool = False) -> Batch:
     """All rows as one, with the document boundaries in the form that FlashAttention takes."""
     width = rows.fields["input_ids"].shape[1]
     filled = np.arange(width) < np.maximum(1, rows.lengths)[:, None]
     positions = rows.fields.get("position_ids", np.broadcast_to(np.arange(width), filled.shape))[filled]
     labels = rows.labels.copy()
-    labels[:, 0] = IGNORED_LABEL  # no row's first token was predicted while the rows stood apart
+    if not shifted:
+        labels[:, 0] = IGNORED_LABEL  # no row's first token was predicted while the rows stood apart
     flat = {"input_ids": rows.fields["input_ids"][filled], "labels": labels[filled], "position_ids": positions}
+    flat |= {"source_ids": rows.fields["source_ids"][filled]} if "source_ids" in rows.fields else {}
     edges = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
     batch: Batch = {name: _tensor(array[None]) for name, array in flat.items()}
     for side in "qk":

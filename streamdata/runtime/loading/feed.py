@@ -1,8 +1,8 @@
 """Puts the lanes' blocks back in order, and knows at every row where each lane stands."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.rounds import Job, threaded_rounds
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.lanes.workers import worker_rounds
+from streamdata.runtime.loading.bookmarking import BookmarkKeeper
+from streamdata.runtime.loading.origins import with_source_ids
+from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
 
 
@@ -19,6 +22,7 @@ class Feed:
     """One rank's rows from a position on."""
 
     def __init__(self, job: Job, rounds: Iterator[Round]) -> None:
+        self._world_size = job.shards[0].world_size
         self._job, self._rounds, self._row = job, rounds, job.start.row
         self._blocks: Round = []
         self._rows: Any = None  # of the round in hand, lane after lane
@@ -26,6 +30,7 @@ class Feed:
         self._used = 0
         self._written: dict[int, list[Written]] = {}  # by the index of their row in the round
         self.written: list[Written] = []  # into the rows last taken
+        self.blocks: Round = []  # that those rows are from
 
     @property
     def position(self) -> Position:
@@ -41,14 +46,15 @@ class Feed:
     def take(self, count: int) -> Chunk | None:
         """The next `count` rows, fewer at the end, and then None."""
         parts: list[Chunk] = []
-        taken, self.written = 0, []
+        taken, self.written, self.blocks = 0, [], []
         while taken < count and (self.in_hand or self._load()):
             stop = min(len(self._order), self._used + count - taken)
             parts.append(self._rows.pick(self._order[self._used : stop]))
+            self.blocks = self.blocks + self._blocks if self.blocks else self._blocks
             if self._written:
                 self.written += [one for index in range(self._used, stop) for one in self._written.get(index, ())]
             taken, self._used = taken + stop - self._used, stop
-        self._row += taken * self._job.shard.world_size
+        self._row += taken * self._world_size
         return join(parts) if parts else None
 
     def take_from_one_round(self, most: int) -> Chunk | None:
@@ -62,17 +68,42 @@ class Feed:
                 self._rows, self._order, self._used = pool([block.content for block in filled]), np.argsort(numbers), 0
                 self._written, first = {}, int(numbers.min()) + self._job.run.timeline.first_row
                 for one in (one for block in filled for one in block.written):
-                    self._written.setdefault((one.row - first) // self._job.shard.world_size, []).append(one)
+                    self._written.setdefault((one.row - first) // self._world_size, []).append(one)
                 return True
         return False
 
 
+class Supply(NamedTuple):
+    """How a rank comes by its rows."""
+
+    workers: int = 0  # processes; 0 runs the lanes on threads
+    depth: int = 2
+    context: Any = None
+    relay: bool = False
+    group: Any = None
+    source_ids: bool = False
+    keeps_bookmarks: bool = False
+
+
 @contextmanager
-def open_feed(
-    run: Run, shard: Shard, start: Position, *, workers: int = 0, depth: int = 2, context: Any = None
-) -> Iterator[Feed]:
-    """Starts the rank's lanes, on threads or in `workers` processes. Leaving the block stops them."""
+def open_feed(run: Run, shard: Shard, start: Position, supply: Supply = Supply()) -> Iterator[Feed]:  # noqa: B008
+    """Starts the rank's lanes. Leaving the block stops them."""
     run.prepare()
-    job = Job(run, shard, start, shard.lanes(run.lanes), depth)
-    with worker_rounds(job, workers, context) if workers else threaded_rounds(job) as rounds:
+    own = job = Job(run, [shard], start, shard.lanes(run.lanes), supply.depth)
+    with ExitStack() as stack:
+        if supply.relay:
+            from streamdata.runtime.lanes import relay  # it needs torch
+
+            own = relay.hosted_job(job)
+        rounds: Iterator[Round] = iter(())
+        if own.lanes:
+            started = worker_rounds(own, supply.workers, supply.context) if supply.workers else threaded_rounds(own)
+            rounds = stack.enter_context(started)
+        if supply.relay:
+            rounds = stack.enter_context(relay.relayed(job, rounds, supply.group))
+        if supply.keeps_bookmarks and isinstance(run.length, Steps) and run.length.bookmarks:
+            keeper = stack.enter_context(closing(BookmarkKeeper(run, start.epoch, shard.hosted_lanes(run.lanes))))
+            rounds = map(keeper.note, rounds)
+        if supply.source_ids:
+            rounds = ([with_source_ids(run, block) for block in blocks] for blocks in rounds)
         yield Feed(job, rounds)

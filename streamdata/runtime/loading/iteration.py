@@ -11,9 +11,9 @@ from torch.utils.data import get_worker_info
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import Notices, launched_as
 from streamdata.runtime.lanes.blocks import Position
-from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.sharding import Shard, warn_of_repeated_work
 from streamdata.runtime.loading.batches import Batch, as_items, rows_at_once
-from streamdata.runtime.loading.feed import open_feed
+from streamdata.runtime.loading.feed import Supply, open_feed
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
 from streamdata.runtime.states.format import StateDict
@@ -53,12 +53,14 @@ class StreamIterator:
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         if not self._idle:
-            self._run, self._position = resuming.load(self._run, self._shard, 1, state_dict)
+            self._run, self._position = resuming.load(
+                self._run, state_dict, self._shard.lanes(self._run.lanes), self._shard.world_size
+            )
             self._stretches, self._items = None, deque()
 
 
 def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Position]]:
-    with open_feed(run, shard, start) as feed:
+    with open_feed(run, shard, start, Supply(keeps_bookmarks=True)) as feed:
         while (content := feed.take_from_one_round(rows_at_once(run))) is not None:
             yield deque(as_items(content, run)), feed.position
 
@@ -70,6 +72,7 @@ def iterate(run: Run, shard: Shard | None, epoch: int, *, sent_by_accelerate: bo
         return StreamIterator(run, shard or Shard(), epoch, idle=True)
     if worker is not None and worker.num_workers > 1:
         _notices.warn("In a plain DataLoader only the first worker runs a stream. To use more, call stream.loader().")
+    warn_of_repeated_work(run, shard or Shard())
     accelerated = sent_by_accelerate or called_by_accelerate()
     if shard is not None and shard.world_size > 1 and accelerated:
         raise ConfigError(

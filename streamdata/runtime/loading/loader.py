@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, overload
 
 import torch
 import torch.distributed as dist
@@ -14,16 +14,19 @@ from pydantic import Field
 from streamdata.core.background import Prefetch
 from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.options import Options
-from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.blocks import Position, Round
+from streamdata.runtime.lanes.relay import check_group
 from streamdata.runtime.lanes.replay import replay
-from streamdata.runtime.lanes.sharding import Shard, check_batch
+from streamdata.runtime.lanes.sharding import Shard, check_batch, warn_of_repeated_work
 from streamdata.runtime.loading.audit import AuditLog
-from streamdata.runtime.loading.feed import open_feed
+from streamdata.runtime.loading.feed import Supply, open_feed
+from streamdata.runtime.loading.origins import documents_in, source_names
 from streamdata.runtime.loading.preparing import LoaderOptions, prepared
 from streamdata.runtime.loading.stats import SourceStats, by_source
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
-from streamdata.runtime.states.format import StateDict, combine
+from streamdata.runtime.states.format import StateDict
+from streamdata.runtime.states.gathering import gathered
 
 _GROUPS_AHEAD = 2
 
@@ -47,11 +50,21 @@ class Loader:
         rows = run.require_rows("loader: audit") if options.audit is not None else run.program.rows
         if options.padding_free and not (rows and (rows.isolate or rows.strategy == "pad")):
             raise ConfigError("loader: padding_free needs rows of separate documents. Use pad, or pack(isolate=True).")
+        if options.shift:
+            run.require_rows("loader: shift")
+        if options.source_ids and run.root.kind == "records":
+            raise ConfigError("loader: source_ids marks tokens, and this stream has none. Add tokenize or chat.")
+        self._relays = options.relay and shard.world_size > 1
+        if self._relays:
+            check_group(shard, group)
+        else:
+            warn_of_repeated_work(run, shard)
         run.prepare()
         self._run, self._shard, self._options, self._group = run, shard, options, group
-        self._lanes = shard.lanes(run.lanes)
-        self._start = self._position = Position(epoch)
+        self._lanes = shard.hosted_lanes(run.lanes) if self._relays else shard.lanes(run.lanes)  # that it runs itself
+        self._start = self._position = self._loaded = Position(epoch)
         self._running = ExitStack()
+        self._last: tuple[range, Round] = (range(0), [])  # the rows of the last batch, and their blocks
 
     @property
     def batch_size(self) -> int:
@@ -69,7 +82,21 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        return self._start.epoch
+        """Under `epochs`, the one that the next batch belongs to. Otherwise the one that was set."""
+        timeline = self._run.timeline
+        return timeline.epoch_of(self._position.row) if timeline.epoch_starts else self._start.epoch
+
+    @property
+    def steps_per_epoch(self) -> list[int]:
+        """Under `epochs`, how many steps each one has in this run."""
+        if not (timeline := self._run.timeline).epoch_starts:
+            raise TypeError("Only a stream that ends with epochs() knows the steps in each.")
+        return timeline.steps_per_epoch
+
+    @property
+    def source_names(self) -> list[str]:
+        """What the numbers in `source_ids` stand for: the sources, and then the experiments."""
+        return source_names(self._run)
 
     @property
     def step(self) -> int:
@@ -79,7 +106,7 @@ class Loader:
 
     def __len__(self) -> int:
         if (rows := self._run.timeline.rows) is None:
-            raise TypeError("A stream without steps has no known length.")
+            raise TypeError("A stream without steps or epochs has no known length.")
         return rows // self._round
 
     def __bool__(self) -> bool:
@@ -96,10 +123,18 @@ class Loader:
             audit = options.audit and AuditLog(Path(options.audit), run, shard, start.epoch)
             if audit:
                 running.enter_context(closing(audit))
-            workers, depth, context = options.num_workers, options.prefetch_factor, options.multiprocessing_context
-            feed = running.enter_context(open_feed(run, shard, start, workers=workers, depth=depth, context=context))
+            supply = Supply(
+                options.num_workers,
+                options.prefetch_factor,
+                options.multiprocessing_context,
+                self._relays,
+                self._group,
+                options.source_ids,
+                keeps_bookmarks=True,
+            )
+            feed = running.enter_context(open_feed(run, shard, start, supply))
             ahead = running.enter_context(closing(Prefetch(prepared(feed, run, options), _GROUPS_AHEAD)))
-            for content, written, position, batch in chain.from_iterable(ahead):
+            for content, written, blocks, position, batch in chain.from_iterable(ahead):
                 if content is None or (options.drop_last and len(content) < options.batch_size):
                     if content is not None:
                         run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
@@ -108,6 +143,7 @@ class Loader:
                 batch = self._finished(batch)
                 if audit:
                     audit.record(self._position.row, content, written)
+                self._last = (range(self._position.row + shard.rank, position.row, shard.world_size), blocks)
                 self._position = position  # last, so that a batch that fails on its way is not taken for handed out
                 yield batch
                 self._require_current(running)
@@ -125,52 +161,78 @@ class Loader:
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch
 
+    def documents(self) -> list[dict[str, Any]]:
+        """The pieces of the last batch: `row` in the batch, `start` and `stop` in the row, `source`, `file`, `line`."""
+        rows, blocks = self._last
+        found = [piece for block in blocks for piece in documents_in(self._run, block, rows)]
+        return sorted(found, key=lambda piece: (piece["row"], piece["start"]))
+
+    def close(self) -> None:
+        """Stop the workers and threads of the present loop. The state stays, and a new loop goes on from it."""
+        self._move(self._position)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Naming the present one keeps a place that was loaded or sought."""
-        if checked_epoch(epoch) != self.epoch:
-            self._move(Position(epoch))
+        if checked_epoch(epoch) == self.epoch:
+            return
+        if self._run.timeline.epoch_starts:
+            raise StateError(
+                f"set_epoch({epoch}): under epochs, one loop goes through all of them, and this loader is in epoch "
+                f"{self.epoch}. Remove the loop over epochs; to jump, use seek(step)."
+            )
+        self._move(Position(epoch))
 
     def seek(self, step: int) -> None:
-        """Go to the start of a step without a state, by replaying this rank's lanes up to it."""
+        """Go to the start of a step without a state, from the nearest bookmark or place that the loader knows."""
         first, end = self._run.timeline.first_step, self._run.timeline.end_step
         if isinstance(step, bool) or not isinstance(step, int) or step < first:
             raise StateError(f"seek({step!r}): give a whole number from {first} up, the run's first step.")
         if end is not None and step > end:
-            raise StateError(f"seek({step}): the run ends at step {end}. Raise num_steps.")
+            raise StateError(f"seek({step}): the run ends at step {end}. Make it longer.")
         row = self._run.timeline.row_of(step) if self._run.length else step * self._round
-        self._move(replay(self._run, self._lanes, self._position, row))
+        self._move(replay(self._run, self._lanes, [self._position, self._start, self._loaded], row))
 
     def state_dict(self) -> StateDict:
         """This rank's place, as of the last batch handed out. It is JSON-safe and holds no data."""
         return resuming.save(self._run, self._shard, self._position)
 
-    def gather_state(self) -> StateDict:
-        """The place of all ranks, which any layout can load. Every rank must call this after the same batch."""
-        own = self.state_dict()
-        if self._shard.world_size == 1:
-            return own
-        if not dist.is_initialized():
-            if len(own["lanes"]) == self._run.lanes:
-                return own
-            raise StateError(
-                "gather_state needs torch.distributed. Call init_process_group, "
-                "or collect each rank's state_dict() and load the list."
+    @overload
+    def gather_state(self) -> StateDict: ...
+
+    @overload
+    def gather_state(self, dst: int | None) -> StateDict | None: ...
+
+    def gather_state(self, dst: int | None = None) -> StateDict | None:
+        """The place of all ranks, which any layout can load. Every rank must call this after the same batch.
+
+        With `dst`, only that rank of the group gets it, and the others get None.
+        """
+        own, shard = self.state_dict(), self._shard
+        if shard.world_size == 1 or (not dist.is_initialized() and len(own["lanes"]) == self._run.lanes):
+            return (
+                own
+                if dst is None or dst == (dist.get_rank(self._group) if dist.is_initialized() else shard.rank)
+                else None
             )
-        gathered: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(gathered, own, group=self._group)
-        return combine(gathered)
+        return gathered(own, shard.hosted_lanes(self._run.lanes), self._group, dst)
 
     def load_state_dict(self, state_dict: StateDict | list[StateDict]) -> None:
         """Go on from a `state_dict()`, a `gather_state()`, or a list of every rank's `state_dict()`."""
-        self._run, position = resuming.load(self._run, self._shard, self.batch_size, state_dict)
-        self._move(position)
+        self._run, self._loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
+        self._move(self._loaded)
 
     def stats(self) -> SourceStats:
         """For each source, over this rank's lanes: `records` read, `delivered`, `tokens`, `passes` and `drops`."""
-        run, position = self._run, self._position
-        if position.row and not position.blocks:  # a state has its counts only up to where it would start reading
-            position = self._position = replace(replay(run, self._lanes, position, position.row), given=position.given)
-        return by_source(run, position.counts(run.timeline), len(self._lanes))
+        run, position, lanes = self._run, self._position, self._shard.lanes(self._run.lanes)
+        if position.row and len(position.blocks) < len(lanes):  # a state's counts stop where it would start reading
+            position = self._position = replace(replay(run, lanes, [position], position.row), given=position.given)
+        return by_source(run, position.counts(), len(lanes))
 
     def _move(self, position: Position) -> None:
         self._running.close()

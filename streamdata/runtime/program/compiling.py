@@ -1,7 +1,7 @@
 """`compile`: the tree that runs, and all that later code needs to know about it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Literal, NamedTuple
@@ -12,8 +12,9 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.program import rewriting
-from streamdata.runtime.program.length import Steps
+from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.sources.source import Source
+from streamdata.sources.usage.history import History
 from streamdata.tokenization.base import Tokenizer
 from streamdata.transforms.interleave import Interleave
 from streamdata.transforms.mixes import tokenizers_in
@@ -50,30 +51,32 @@ class Program:
         return self.tokenizer.padding_id if self.tokenizer else 0
 
 
-def compile(root: Stage, length: Steps | None) -> Program:
+def compile(root: Stage, length: Steps | Epochs | None, histories: Mapping[str, History] | None = None) -> Program:
+    """Under `epochs` the timeline has no end yet, as that takes a count."""
     tokenizer = next(iter(tokenizers_in(root)), None)
     rows = _shape_of(root, tokenizer.padding_id if tokenizer else 0)
     timeline = Timeline(rows.length if rows else 1)
-    mix = rewriting.outermost_mix(root) if length else None
+    mix = rewriting.outermost_mix(root) if isinstance(length, Steps) else None
     if length:
-        sizes, first = ((0, length.global_batch_size),), length.step_offset
-        timeline = Timeline(timeline.row_length, length.lanes, sizes, first, first + length.num_steps)
+        timeline = Timeline(timeline.row_length, length.lanes, length.batch_sizes, length.step_offset)
+    if isinstance(length, Steps):
+        skips = tuple(skip for skip in sorted(length.skip.items()) if skip[0] >= length.step_offset)
+        timeline = replace(timeline, end_step=length.step_offset + length.num_steps, skips=skips)
     if any(isinstance(s, Weighted) and s is not mix and len(s.options.phases()) > 1 for s in root.walk()):
         raise ConfigError(
-            "interleave: a weight schedule needs steps (in YAML, training), and belongs on the outermost "
+            "interleave: a weight schedule needs steps (in YAML, training.num_steps), and belongs on the outermost "
             "mix, with no take, sample or multiply after it."
         )
     if mix:
-        in_tokens = rows is not None and rows.strategy != "pad"
-        starts = [
-            timeline.lane_share(step, timeline.row_length if in_tokens else 1) for step, _ in mix.options.phases()
-        ]
-        root = _with_clock(root, mix, Clock("tokens" if in_tokens else "documents", starts))
-    root = _numbered(root)
+        root = _with_clock(root, mix, clock_of(mix, rows, timeline))
+    root = _numbered(root, histories or {})
     sources = [stage for stage in root.walk() if isinstance(stage, Source)]
-    return Program(
-        rewriting.endless(root) if length else rewriting.finite(root), sources, tokenizer, rows, timeline, mix
-    )
+    runs = rewriting.endless(root) if isinstance(length, Steps) else rewriting.finite(root)
+    return Program(runs.rewrite(rewriting.without_lone_name), sources, tokenizer, rows, timeline, mix)
+
+
+def sources_in(root: Stage) -> list[Source]:
+    return [stage for stage in _numbered(root, {}).walk() if isinstance(stage, Source)]
 
 
 def _shape_of(root: Stage, padding_id: int) -> RowShape | None:
@@ -83,13 +86,19 @@ def _shape_of(root: Stage, padding_id: int) -> RowShape | None:
     return RowShape(root.length, strategy[type(root)], getattr(root.options, "isolate", False), padding_id)
 
 
+def clock_of(mix: Weighted, rows: RowShape | None, timeline: Timeline) -> Clock:
+    in_tokens = rows is not None and rows.strategy != "pad"
+    starts = [timeline.lane_share(step, timeline.row_length if in_tokens else 1) for step, _ in mix.options.phases()]
+    return Clock("tokens" if in_tokens else "documents", starts)
+
+
 def _with_clock(stage: Stage, mix: Weighted, clock: Clock) -> Stage:
     if stage is mix:
         return replace(mix, clock=clock)
     return stage.with_inputs(_with_clock(stage.inputs["input"], mix, clock))
 
 
-def _numbered(root: Stage) -> Stage:
+def _numbered(root: Stage, histories: Mapping[str, History]) -> Stage:
     """Give each source its number, and its name in the mix; the whole path of names where two would be alike."""
 
     def paths(stage: Stage, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -102,5 +111,9 @@ def _numbered(root: Stage) -> Stage:
     uses = Counter(path[-1] for path in found)
     labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
     return root.rewrite(
-        lambda s: replace(s, number=(n := next(numbers)), label=labels[n]) if isinstance(s, Source) else s
+        lambda s: (
+            replace(s, number=(n := next(numbers)), label=labels[n], history=histories.get(labels[n]))
+            if isinstance(s, Source)
+            else s
+        )
     )

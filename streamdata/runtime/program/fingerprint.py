@@ -31,7 +31,8 @@ def facts_of(root: Stage, program: Program) -> Facts:
         return branch
 
     describe(root)
-    return facts
+    # A weighted mix of one input has no facts of its own, but has a state.
+    return facts | {"mixes@2": sum(stage.name == "interleave" for stage in program.root.walk())}
 
 
 def differences(saved: Facts, present: Facts) -> list[str]:

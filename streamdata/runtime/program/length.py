@@ -1,12 +1,61 @@
-"""How long a run is."""
+"""How long a run is: so many steps, or so many epochs."""
 
-from pydantic import Field
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from streamdata.core.options import Options
 
+Tail = Literal["repeat", "pad", "drop"]
+Step = Annotated[int, Field(ge=0)]
+Size = Annotated[int, Field(ge=1)]
 
-class Steps(Options):
+
+class _NumSteps(Options):
     num_steps: int = Field(ge=1)
-    global_batch_size: int = Field(ge=1, description="Rows in a step, over all ranks and accumulation.")
+
+
+class _NumEpochs(Options):
+    epochs: float = Field(
+        gt=0, le=100_000, description="Each holds every record once. 2.5 ends half way through a third."
+    )
+
+
+class Length(Options):
+    global_batch_size: Size | dict[Step, Size] = Field(
+        description="Rows in a step, over all ranks and accumulation; or a mapping from step to the size from there on."
+    )
     lanes: int = Field(8, ge=1, le=65536, description="Independent copies of the pipeline. It decides the row order.")
     step_offset: int = Field(0, ge=0, description="The number of the first step. It skips no data.")
+    bookmarks: str | os.PathLike[str] | None = Field(
+        None, description="A folder, local or remote, for the run's places."
+    )
+
+    @model_validator(mode="after")
+    def _schedule_begins_at_zero(self) -> Self:
+        if isinstance(self.global_batch_size, dict) and 0 not in self.global_batch_size:
+            raise ValueError("the schedule of global_batch_size must begin at step 0")
+        return self
+
+    @property
+    def batch_sizes(self) -> tuple[tuple[int, int], ...]:
+        """Each step at which the size changes, with the size."""
+        given = (
+            sorted(self.global_batch_size.items())
+            if isinstance(self.global_batch_size, dict)
+            else [(0, self.global_batch_size)]
+        )
+        return tuple(one for one, before in zip(given, [(0, 0), *given], strict=False) if one[1] != before[1])
+
+    def deciding(self) -> dict[str, Any]:
+        """What may not change on a resume. The rest may, ahead of the state."""
+        return self.model_dump(include={"lanes", "step_offset", "tail"})
+
+
+class Steps(Length, _NumSteps):
+    skip: dict[Step, Size] = Field({}, description="Before each of these steps, throw away the rows of so many steps.")
+
+
+class Epochs(Length, _NumEpochs):
+    tail: Tail = Field("repeat", description="How an epoch's last step is evened out.")

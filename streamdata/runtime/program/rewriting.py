@@ -6,6 +6,7 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.stage import PerItem, Stage, Transform
 from streamdata.transforms.cycle import Cycle
 from streamdata.transforms.fit import Fit
+from streamdata.transforms.interleave import Interleave
 from streamdata.transforms.pack import MakeRows
 from streamdata.transforms.shuffle import Shuffle
 from streamdata.transforms.take import Take
@@ -41,6 +42,13 @@ def finite(root: Stage) -> Stage:
     return moved.rewrite(
         lambda s: s.with_inputs(*map(Cycle, s.streams)) if isinstance(s, Weighted) and s.repeats else s
     )
+
+
+def without_lone_name(stage: Stage) -> Stage:
+    """Naming a lone input changes no row, so it must not change a state."""
+    if not isinstance(stage, Interleave) or len(stage.names) > 1:
+        return stage
+    return replace(stage, names=("input",)) if isinstance(stage, Weighted) else stage.streams[0]
 
 
 def mixes_text_by_tokens(stage: Stage) -> bool:

@@ -16,21 +16,34 @@ from streamdata.transforms.interleave import Interleave
 from streamdata.transforms.multiply import Multiply
 from streamdata.transforms.pack import MakeRows, Pack
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
+from streamdata.transforms.take import Take
 from streamdata.transforms.tokenize import Encode, Tokenize
 from streamdata.transforms.weighted import Weighted
 
 
-def withheld(stage: Stage, below_holdout: bool = False) -> Stage | None:
-    """The tree of the records that `holdout` keeps back, each once; None if nothing here is withheld."""
-    if isinstance(stage, Source):
-        return stage if below_holdout else None
-    below_holdout |= isinstance(stage, Holdout)
-    kept = {name: found for name, inner in stage.inputs.items() if (found := withheld(inner, below_holdout))}
-    if not kept or isinstance(stage, Multiply):
-        return kept.get("input")
-    if isinstance(stage, Interleave):
-        return Interleave(tuple(kept), tuple(kept.values()))
-    return (replace(stage, withheld=True) if isinstance(stage, Holdout) else stage).with_inputs(*kept.values())
+def withheld(root: Stage, wanted: list[bool]) -> Stage | None:
+    """The tree of the records that `holdout` keeps back of the wanted sources, each once; None if there are none."""
+    answers = iter(wanted)
+
+    def pruned(stage: Stage, below_holdout: bool) -> Stage | None:
+        if isinstance(stage, Source):
+            return stage if next(answers) and below_holdout else None
+        below_holdout |= isinstance(stage, Holdout)
+        kept = {name: found for name, inner in stage.inputs.items() if (found := pruned(inner, below_holdout))}
+        if not kept or isinstance(stage, Multiply):
+            return kept.get("input")
+        if isinstance(stage, Interleave):
+            return Interleave(tuple(kept), tuple(kept.values()))
+        return (replace(stage, withheld=True) if isinstance(stage, Holdout) else stage).with_inputs(*kept.values())
+
+    return pruned(root, False)
+
+
+def capped(stage: Stage, limit: int) -> Stage:
+    """Of its first records alone, taken before they are tokenized where that can be done."""
+    if isinstance(stage, MakeRows | Fit | Encode):
+        return stage.with_inputs(capped(stage.input, limit))
+    return Take(stage, limit)
 
 
 def to_measure(root: Stage, *, without_weights: bool) -> Stage:

@@ -18,6 +18,7 @@ from streamdata.core.errors import StateError
 from streamdata.runtime.program.fingerprint import differences
 
 FORMAT_VERSION = 2
+STATE_FILE = "streamdata_state.json"  # in a Trainer's checkpoint
 _HEADER = ("format_version", "epoch", "row", "step", "run")
 
 StateDict = dict[str, Any]
@@ -25,11 +26,11 @@ T = TypeVar("T")
 
 
 def packed(value: object) -> str:
-    return base64.b64encode(zlib.compress(msgspec.json.encode(value))).decode()
+    return base64.b64encode(zlib.compress(msgspec.msgpack.encode(value))).decode()
 
 
 def unpacked(text: str, kind: type[T]) -> T:
-    return msgspec.json.decode(zlib.decompress(base64.b64decode(text)), type=kind)
+    return msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text)), type=kind)
 
 
 def _checksum(*parts: object) -> str:
@@ -84,5 +85,5 @@ def _check_whole(state: Any) -> None:
     if not whole:
         raise StateError(
             "The state is damaged, or is not a streamdata state: it fails its checksum. "
-            "Load another checkpoint, or replay to the place with loader.seek(step)."
+            "Load another checkpoint, or, if the stream is unchanged, find the place with loader.seek(step)."
         )

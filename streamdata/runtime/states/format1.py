@@ -1,13 +1,16 @@
 """Translates the states of format 1, in which each stage kept a list of its own values and its inputs' states."""
 
 import json
+from dataclasses import replace
 from typing import Any, cast
 
 from streamdata.core.counts import Count, FrozenCounts, What
 from streamdata.core.cursor import Saved
 from streamdata.core.stage import Stage, State
-from streamdata.runtime.lanes.runner import LaneState
+from streamdata.core.timeline import Timeline
+from streamdata.runtime.lanes.spans import SpanState
 from streamdata.runtime.program.fingerprint import Facts
+from streamdata.runtime.runner import LaneState
 from streamdata.sources.reader import ReaderState
 from streamdata.sources.source import Source
 from streamdata.transforms.cycle import Cycle, CycleState
@@ -20,12 +23,16 @@ from streamdata.transforms.weighted import Weighted, WeightedState
 
 
 def fingerprint(facts: Facts) -> Facts:
-    return {key: value for key, value in facts.items() if not key.endswith("source.on_error")}
+    return {key: value for key, value in facts.items() if not key.endswith(("source.on_error", "global_batch_size"))}
 
 
-def lane_state(text: str, root: Stage) -> LaneState:
+def timeline(facts: Facts, present: Timeline) -> Timeline:
+    return replace(present, batch_sizes=((0, facts.get("global_batch_size", 1)),), skips=())
+
+
+def span_state(lane: int, text: str, root: Stage) -> SpanState:
     row, state, delivered = json.loads(text)
-    return LaneState(row, _saved(root, state or {}), _counts(delivered))
+    return SpanState((LaneState(lane, row, _saved(root, state or {}), _counts(delivered), unmarked=True),))
 
 
 def _counts(counts: dict[str, float]) -> FrozenCounts:
@@ -35,8 +42,21 @@ def _counts(counts: dict[str, float]) -> FrozenCounts:
 
 def _saved(stage: Stage | None, state: dict[str, Any]) -> Saved:
     """A stage of None is a source's reader."""
+    if stage is not None and (inner := _lone_input(stage, state.get("anchor"))) is not None:
+        return _saved(stage, inner).later(state.get("skip", 0))
     own, inputs = _anchor(stage, state["anchor"]) if "anchor" in state else (None, {})
     return Saved(own, inputs, state.get("skip", 0), _counts(state.get("counts", {})), state.get("ended", False))
+
+
+def _lone_input(stage: Stage, anchor: Any) -> dict[str, Any] | None:
+    """Format 1 had a level for a mix of one input, which passes every item on."""
+    weighted = isinstance(anchor, dict) and not isinstance(stage, Weighted)
+    inputs = anchor.get("inputs") if weighted else anchor
+    if not isinstance(inputs, list) or len(inputs) != 1:
+        return None
+    below = inputs[0].get("anchor")
+    of_a_reader = below is None or (isinstance(below, list) and len(below) == 5 and isinstance(below[0], int))
+    return None if isinstance(stage, Source) and of_a_reader and not weighted else dict(inputs[0])
 
 
 def _anchor(stage: Stage | None, anchor: Any) -> tuple[State | None, dict[str, Saved]]:

@@ -3,17 +3,27 @@
 import json
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec import structs
 
 from streamdata.core.errors import StateError
+from streamdata.core.timeline import Timeline
 from streamdata.runtime.lanes.blocks import Position
-from streamdata.runtime.lanes.runner import LaneState
 from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.spans import SpanState
+from streamdata.runtime.program.compiling import clock_of
 from streamdata.runtime.program.fingerprint import differences
 from streamdata.runtime.program.variants import at_commits
 from streamdata.runtime.run import Run
+from streamdata.runtime.runner import LaneState
 from streamdata.runtime.states import format1
-from streamdata.runtime.states.format import StateDict, combine, lane_texts, sealed, unpacked
+from streamdata.runtime.states.format import StateDict, combine, lane_texts, packed, sealed, unpacked
 
+_WAY_ON = (
+    "Or go on with the changed stream, on just the data that the old run has not had: "
+    "use stream.continue_from(state) (in YAML, training.continue_from) in place of loading the state."
+)
 _NO_INSERTIONS = f"0 insertion(s), {0:016x}"
 
 
@@ -21,8 +31,27 @@ def _insertions_before(run: Run, row: int) -> str:
     return run.plan.digest_before(run.timeline.token_of(row)) if run.experiments else _NO_INSERTIONS
 
 
+def _past(run: Run, timeline: Timeline, row: int) -> dict[str, Any]:
+    """What may change ahead of a state, as far as it has had a say in the rows before this one."""
+    if not run.length or row == 0:
+        return {}
+    first, step = timeline.first_step, timeline.step_of(row - 1)
+    later_sizes = {start: size for start, size in timeline.batch_sizes if first < start <= step}
+    past: dict[str, Any] = {
+        "global_batch_size": {first: timeline.batch_size(first)} | later_sizes,
+        "the first row's number": timeline.first_row,
+        "skip (rows a lane)": {
+            timeline.step_of(before): n for before, n in timeline.lane_skips.items() if before < row
+        },
+        "the epochs' first steps": [start for start in timeline.epoch_starts if timeline.row_of(start) <= row],
+    }
+    if (mix := run.program.mix) is not None:
+        drawn = len(_weights_before(run, row))
+        past["where the weights change"] = clock_of(mix, run.program.rows, timeline).changes_at[:drawn]
+    return dict(json.loads(json.dumps(past)))
+
+
 def _weights_before(run: Run, row: int) -> list[Any]:
-    """The phases of the schedule that have had a say in the rows so far."""
     if run.program.mix is None or row == 0:
         return []
     return [[step, weights] for step, weights in run.program.mix.options.phases() if step < _first_open_step(run, row)]
@@ -38,62 +67,88 @@ def _commits(run: Run) -> dict[str, dict[str, str]]:
     return {source.label: source.location.commits for source in run.program.sources if source.location.commits}
 
 
+_packed_sources: "WeakKeyDictionary[Run, str]" = WeakKeyDictionary()
+
+
+def _sources(run: Run) -> str:
+    """The files by name, and what the run itself continues: all that another stream needs beside the lanes."""
+    if run not in _packed_sources:
+        listings = {source.label: source.listing for source in run.program.sources}
+        _packed_sources[run] = packed((listings, run.continued.histories if run.continued else {}))
+    return _packed_sources[run]
+
+
 def save(run: Run, shard: Shard, position: Position) -> StateDict:
-    row = position.row
+    row, timeline, states = position.row, run.timeline, position.states()
+    laps = run.census.first + timeline.epoch_of(row) if timeline.epoch_starts else 0
     facts = {
         "fingerprint": run.fingerprint,
         "commits": _commits(run),
         "insertions": _insertions_before(run, row),
         "weights": _weights_before(run, row),
+        "past": _past(run, timeline, row),
+        "sources": _sources(run),
+        "first_pass": run.continued.first_pass if run.continued else 0,
+        "laps": laps,
     }
-    lanes = dict.fromkeys(shard.lanes(run.lanes), LaneState()) | position.states(run.timeline)
-    return sealed(position.epoch, row, run.timeline.step_of(row) if run.length else None, facts, lanes)
+    lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
+    for lane, span in (lanes := dict(lanes)).items():
+        pieces = span.pieces or [LaneState(lane)]
+        tidied = (piece.tidied(run.program.root, run.lane(piece.index, position.epoch + laps)) for piece in pieces)
+        lanes[lane] = structs.replace(span, pieces=tuple(tidied))
+    return sealed(position.epoch, row, timeline.step_of(row) if run.length else None, facts, lanes)
 
 
-def load(run: Run, shard: Shard, batch_size: int, given: Any) -> tuple[Run, Position]:
+def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -> tuple[Run, Position]:
     """The position, and the run at the Hub commits that the state was saved with."""
     state = combine(given)
     facts, row, step, old = json.loads(state["run"]), state["row"], state["step"], state["format_version"] == 1
     if facts["commits"] != _commits(run):
         commits = [facts["commits"].get(source.label, {}) for source in run.program.sources]
         run = replace(run, root=at_commits(run.root, commits))
-    run.prepare()
     saved = format1.fingerprint(facts["fingerprint"]) if old else facts["fingerprint"]
     if found := differences(saved, json.loads(json.dumps(run.fingerprint))):
         listed = "".join(f"\n  {line}" for line in found[:12])
-        raise StateError(
-            f"The state was saved from another stream:{listed}\n"
-            "Restore what changed. To go on with the new stream instead, use loader.seek(step)."
-        )
+        raise StateError(f"The state was saved from another stream:{listed}\nRestore what changed. {_WAY_ON}")
+    run.prepare()
+    if old:
+        facts["past"] = _past(run, format1.timeline(facts["fingerprint"], run.timeline), row)
     _check_past(run, facts, row, step)
-    if run.length and row % (shard.world_size * batch_size):
+    if run.length and (row - run.timeline.row_of(step)) % rows_at_once:
         raise StateError(
-            f"The state was saved in the middle of step {step}, where {shard.world_size} rank(s) with batches of "
-            f"{batch_size} cannot go on. Resume with the layout that saved it, or use loader.seek({step})."
+            f"The state was saved in the middle of step {step}, where this world size and batch_size cannot go on. "
+            f"Resume with the layout that saved it, and change it after a whole step. {_WAY_ON}"
         )
     texts = lane_texts(state).items()
-    lanes = {n: format1.lane_state(text, run.program.root) if old else unpacked(text, LaneState) for n, text in texts}
-    if row and (missing := [lane for lane in shard.lanes(run.lanes) if lane not in lanes]):
+    lanes = {
+        n: format1.span_state(n, text, run.program.root) if old else unpacked(text, SpanState) for n, text in texts
+    }
+    if row and (missing := [lane for lane in needed_lanes if lane not in lanes]):
         raise StateError(
             f"The state lacks lane(s) {missing[:8]}, which another rank ran. Save loader.gather_state(), "
-            f"or pass a list of every rank's state_dict(), or replay with loader.seek({step})."
+            f"or pass a list of every rank's state_dict(), or replay with loader.seek({step}), which repeats nothing."
         )
     return run, Position(state["epoch"], row, lanes)
 
 
 def _check_past(run: Run, facts: dict[str, Any], row: int, step: int | None) -> None:
-    if run.timeline.rows is not None and row > run.timeline.rows:
-        raise StateError(f"The state is at step {step}, beyond this run's end. Raise num_steps.")
+    if facts["weights"] != (weights := _weights_before(run, row)):
+        raise StateError(
+            f"The mix's weights behind the cursor (step {step}) differ: {facts['weights']} in the state, {weights} "
+            f"now. Keep the earlier weights, and schedule new ones from step {_first_open_step(run, row)} on. {_WAY_ON}"
+        )
+    if run.timeline.end_step is not None and (step or 0) > run.timeline.end_step:
+        raise StateError(f"The state is at step {step}, beyond this run's end. Make the run longer. {_WAY_ON}")
+    if found := differences(facts["past"], _past(run, run.timeline, row)):
+        raise StateError(
+            f"The steps behind the cursor differ: {'; '.join(found)}. The past cannot be rewritten. Keep it as it was, "
+            f"and put a new batch size or a skip at step {step} or later. {_WAY_ON}"
+        )
     if facts["insertions"] != (present := _insertions_before(run, row)):
         raise StateError(
             f"The insertions behind the cursor differ: {facts['insertions']} in the state, {present} now. "
             "The past cannot be rewritten. Restore the earlier experiments, and add new ones with mode random-range "
             f"and start_step {step} or later. Mode random spreads over the whole run, so before raising num_steps "
-            "turn it into random-range with the old run's bounds. A new explicit insertion can also displace a random "
-            "one into the past: then move it off that one's span."
-        )
-    if facts["weights"] != (weights := _weights_before(run, row)):
-        raise StateError(
-            f"The mix's weights behind the cursor (step {step}) differ: {facts['weights']} in the state, {weights} "
-            f"now. Keep the earlier weights, and schedule new ones from step {_first_open_step(run, row)} on."
+            "or changing the batch size, turn it into random-range with the old run's bounds in tokens. A new explicit "
+            f"insertion can also displace a random one into the past: then move it off that one's span. {_WAY_ON}"
         )

@@ -106,6 +106,10 @@ class DataFile(ABC):
         """A place in words. Unless a format says otherwise it is a line number, or minus a record's number."""
         return "" if place is None else f"line {place}" if place > 0 else f"record {-place}"
 
+    def member_and_line(self, unit: int, place: int) -> tuple[str, int | None]:
+        """A place as values. In a format without lines, the line is the record's number."""
+        return "", abs(place)
+
 
 def ready(records: list[Any], faults: dict[int, Fault] | None = None) -> Callable[[Indices], Decoded]:
     """The `decode` of records that are already decoded."""

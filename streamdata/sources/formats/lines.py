@@ -107,12 +107,15 @@ class LineRanges(DataFile):
     def locate(self, unit: int, place: int | None) -> str:
         if place is None or place > _MOST_COUNTED_BYTES:
             return "" if place is None else f"the line at byte {place}"
+        return f"line {self.member_and_line(unit, place)[1]}"
+
+    def member_and_line(self, unit: int, place: int) -> tuple[str, int | None]:
         unit, counted = place // UNIT_BYTES, list(self._lines_before)
         for known in range(len(counted) - 1, unit):
             counted.append(counted[-1] + self.file.read(known * UNIT_BYTES, (known + 1) * UNIT_BYTES).count(b"\n"))
         self._lines_before = counted
         within = self.file.read(unit * UNIT_BYTES, place).count(b"\n")
-        return f"line {counted[unit] + within + 1}"
+        return "", counted[unit] + within + 1
 
 
 def _after_line_end(blocks: Iterator[bytes], position: int, stop: int) -> tuple[int, Iterator[bytes]]:

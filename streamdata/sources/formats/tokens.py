@@ -95,6 +95,9 @@ class TokenShard(DataFile):
         last = beyond[0] if len(beyond) and stop < self._count else stop
         return ids, np.concatenate([first, inside, [last]]).astype(np.int64) - origin
 
+    def member_and_line(self, unit: int, place: int) -> tuple[str, int | None]:
+        return "", None
+
     def locate(self, unit: int, place: int | None) -> str:
         return "" if place is None else f"token {place}"
 

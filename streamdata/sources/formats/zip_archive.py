@@ -91,6 +91,9 @@ class ZipArchive(DataFile):
         for start in range(0, size, step := max(1, self._file.block_bytes // shrink)):
             yield file.read(min(step, size - start))
 
+    def member_and_line(self, unit: int, place: int) -> tuple[str, int | None]:
+        return self._members[unit][0], abs(place)
+
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
 

@@ -6,23 +6,36 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
-from streamdata.core.chunks import TAG, Chunk, Documents, Items, Rows, Tags, join
+from streamdata.core.chunks import TAG, Chunk, Documents, Items, Rows, Tags, join, join_tags
 from streamdata.core.counts import Count, Counts, FrozenCounts, summed
 from streamdata.core.cursor import CHUNK_ITEMS, START, Cursor, Saved
 from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
 from streamdata.core.stage import Stage, State
+from streamdata.core.usage import Marked, Reach, still_needed, with_marks
+
+_READS_BETWEEN_TIDYING = 8
 
 
 class LaneState(State, frozen=True):
     """A lane before its `row`-th row. It serves for any later row too, by discarding the rows between."""
 
+    index: int
     row: int = 0
     saved: Saved = START
     delivered: FrozenCounts = ()
-    skipped: dict[int, tuple[int, ...]] = {}  # noqa: RUF012 - msgspec copies it
+    skipped: dict[int, tuple[int, ...]] = {}  # noqa: RUF012 - msgspec copies these
+    marked: Marked = {}  # noqa: RUF012
+    unmarked: bool = False  # it comes from format 1, which had no marks; running it brings them back
+    reaches: tuple[Reach, ...] = ()  # set by `tidied`
+
+    def tidied(self, root: Stage, lane: Lane) -> "LaneState":
+        """With what the anchors say of each source, and only the marks that lie beyond them."""
+        reaches = self.reaches or tuple(self.saved.reaches(root, lane))
+        return structs.replace(self, reaches=reaches, marked=still_needed(self.marked, reaches))
 
 
 class Deliveries(NamedTuple):
@@ -45,14 +58,14 @@ class Deliveries(NamedTuple):
         return Deliveries(self.rows[part], self.tags[part], self.tokens[part])
 
     def counts(self) -> Counts:
-        documents, tokens = (
-            np.bincount(self.tags["source"], n).tolist() for n in (self.tags["part"] == 0, self.tokens)
-        )
+        sources = self.tags["source"]
+        documents, tokens = (np.bincount(sources, n).tolist() for n in (self.tags["part"] == 0, self.tokens))
         delivered = {Count(source, "delivered"): n for source, n in enumerate(documents) if n}
         return delivered | {Count(source, "tokens"): n for source, n in enumerate(tokens) if n}
 
-    def dropped(self, reason: str) -> Counts:
-        return {Count(key.source, "drop", reason): n for key, n in self.counts().items() if key.what == "delivered"}
+
+def as_dropped(delivered: Counts, reason: str) -> Counts:
+    return {Count(key.source, "drop", reason): n for key, n in delivered.items() if key.what == "delivered" and n}
 
 
 class Trail(NamedTuple):
@@ -65,19 +78,24 @@ class Trail(NamedTuple):
     counts: Counts  # as far as the lane had read for them
     skipped: dict[int, tuple[int, ...]]
 
+    def delivered_after(self, rows: int) -> Counts:
+        return summed(self.start.delivered, self.deliveries.between(0, rows).counts().items())
+
     def after(self, rows: int) -> LaneState:
         if (rows := min(rows, self.rows)) <= 0:
             return self.start
         # The anchor of the last row given, not of the next: that one is known however the rounds were cut.
-        row, saved = next(anchor for anchor in reversed(self.anchors) if anchor[0] < rows)
-        delivered = summed(self.start.delivered, self.deliveries.between(0, rows).counts().items())
-        return LaneState(self.start.row + rows, saved.later(rows - row), tuple(delivered.items()), self.skipped)
+        start, (row, saved) = self.start, next(anchor for anchor in reversed(self.anchors) if anchor[0] < rows)
+        marked = with_marks(start.marked, self.deliveries.between(0, rows).tags)
+        delivered = tuple(sorted(self.delivered_after(rows).items()))
+        return LaneState(start.index, start.row + rows, saved.later(rows - row), delivered, self.skipped, marked)
 
 
 class LaneRunner:
     def __init__(self, root: Stage, lane: Lane, state: LaneState | None = None) -> None:
-        self.state = state or LaneState()
-        self._lane = replace(lane, skipped={source: set(known) for source, known in self.state.skipped.items()})
+        self.state, self._root, self._reads = state or LaneState(lane.index), root, 0
+        skipped = {source: set(known) for source, known in self.state.skipped.items()}
+        self._lane = replace(lane, skipped=skipped, discarded=[] if self.state.unmarked else None)
         self._cursor = Cursor(root, self._lane, self.state.saved)
 
     def read(self, rows: int) -> tuple[Chunk | None, Trail]:
@@ -87,16 +105,25 @@ class LaneRunner:
             anchors.append((taken, self._cursor.saved()))
             parts.append(self._cursor.advance(min(rows - taken, len(ahead))))
             taken += len(parts[-1])
+        if taken and (discarded := self._lane.discarded):
+            tags = join_tags([Deliveries.of(chunk).tags for chunk in discarded])
+            self.state = structs.replace(self.state, marked=with_marks(self.state.marked, tags))
+            discarded.clear()
         chunk = join(parts) if parts else None
         skipped = {source: tuple(known) for source, known in self._lane.skipped.items()}
         trail = Trail(self.state, taken, anchors, Deliveries.of(chunk), self._cursor.totals(), skipped)
-        self.state = trail.after(taken)
+        self.state, self._reads = trail.after(taken), self._reads + 1
+        if self._reads % _READS_BETWEEN_TIDYING == 0:
+            self.state = self.tidy_state()
         return chunk, trail
 
-    def skip_to(self, row: int) -> Iterator[int]:
-        """Discard the lane's rows before this one, yielding how many at each turn."""
-        while self.state.row < row and self._cursor.peek() is not None:
-            yield self.read(min(row - self.state.row, CHUNK_ITEMS, len(self._cursor.ahead)))[1].rows
+    def tidy_state(self) -> LaneState:
+        return structs.replace(self.state.tidied(self._root, self._lane), reaches=())
+
+    def skip_to(self, row: int | None, most: int = CHUNK_ITEMS) -> Iterator[Trail]:
+        """Discard the lane's rows before this one, or all of them, `most` at a time."""
+        while (row is None or self.state.row < row) and self._cursor.peek() is not None:
+            yield self.read(most if row is None else min(row - self.state.row, most))[1]
 
     def measure(self) -> Trail:
         """No rows, but the counts of all that was read for the earlier ones."""

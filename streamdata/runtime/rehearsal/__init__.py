@@ -1,0 +1,1 @@
+"""Runs lanes without a model, to count their rows and to keep their places."""

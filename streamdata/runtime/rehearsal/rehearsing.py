@@ -1,0 +1,87 @@
+"""Runs lanes to their end, or to the run's, and notes what it finds."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from streamdata.core.errors import DataError, StorageError
+from streamdata.core.faults import Faults
+from streamdata.core.keyed import make_key
+from streamdata.core.lane import Flag
+from streamdata.core.log import Progress
+from streamdata.runtime.rehearsal.bookmarks import Notes
+from streamdata.runtime.rehearsal.spreading import spread
+from streamdata.runtime.runner import LaneRunner
+from streamdata.sources.catalog import FileCatalog
+
+if TYPE_CHECKING:
+    from streamdata.runtime.run import Run
+
+Task = tuple[int, int]  # an epoch and a lane
+
+SAVE_SECONDS = 30.0
+_TOKENS_AT_ONCE = 1 << 17
+_ITEMS_AT_ONCE = 256
+_LIGHT_BYTES = 1 << 21
+
+
+def rows_at_a_time(run: "Run") -> int:
+    """Also the least distance between two bookmarks."""
+    return max(1, _TOKENS_AT_ONCE // run.program.rows.length) if run.program.rows else _ITEMS_AT_ONCE
+
+
+def rehearse(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
+    """Does what the bookmarks lack. With `go_on`, faults are noted and passed over instead of raised."""
+    catalogs = [source.location.catalog for source in run.program.sources]
+    size = sum(int(one.sizes.sum()) * (1 if isinstance(one, FileCatalog) else 1000) for one in catalogs)
+    heavy = go_on or size * len(tasks) > _LIGHT_BYTES * run.lanes
+    limits = [source.max_skipped for source in run.program.sources]
+    name = f"rehearsal/{make_key(run.stream_key, tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"
+    packed = spread(name, partial(_rehearse_lane, run, go_on), tasks, progress, heavy=heavy)
+    return [run.bookmarks.hold(data) for data in packed]
+
+
+def _end_of(run: "Run", lane: int) -> int | None:
+    timeline = run.program.timeline
+    return None if timeline.rows is None else timeline.lane_row(timeline.rows, lane)
+
+
+def _rehearse_lane(run: "Run", go_on: bool, task: Task, report: Callable[[float], None], stopped: Flag) -> bytes:
+    notes, end = run.bookmarks.read(*task), _end_of(run, task[1])
+    if notes.ended or (end is not None and notes.rows >= end):
+        return notes.packed()
+    faults, step = Faults(notes.faults, go_on=go_on), rows_at_a_time(run)
+    lane = replace(run.lane(task[1], task[0], stopped), faults=faults)
+    spacing, last, saved_at = 0, notes.rows, time.monotonic()
+
+    def keep() -> None:
+        notes.faults = list(faults.found)
+        # After a file that could not be read, the rows are not those that the mended stream will have.
+        if notes.reached and all(fault.source is not None for fault in faults.found):
+            run.bookmarks.write(notes)
+
+    try:
+        with closing(LaneRunner(run.program.root, lane, notes.reached)) as runner:
+            for trail in runner.skip_to(end, step):
+                if runner.state.row - last >= spacing:
+                    notes.add(runner.tidy_state())
+                    last = runner.state.row
+                    spacing = notes.thin_out(run.lanes) if len(notes.places) % 32 == 0 else spacing
+                notes.reached, notes.counts = runner.state, tuple(trail.counts.items())
+                report(runner.state.row / end if end else float(trail.deliveries.tags["due"][-1]))
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    keep()
+                    saved_at = time.monotonic()
+            counts = runner.measure().counts if end is None else dict(notes.counts)
+            notes.reached, notes.counts, notes.ended = runner.tidy_state(), tuple(counts.items()), end is None
+    except (DataError, StorageError) as error:
+        if not go_on:
+            raise
+        faults.add(None, str(error))
+    finally:
+        keep()
+    notes.thin_out(run.lanes)
+    return notes.packed()

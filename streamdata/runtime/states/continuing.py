@@ -1,0 +1,89 @@
+"""Reads from a state which records its run has used, for another stream to go on with the rest."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import xxhash
+
+from streamdata.core.errors import StateError
+from streamdata.core.log import warn
+from streamdata.runtime.continuation import Continuation
+from streamdata.runtime.lanes.spans import SpanState
+from streamdata.runtime.run import Run
+from streamdata.runtime.runner import LaneState
+from streamdata.runtime.states import format1_usage
+from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, lane_texts, unpacked
+from streamdata.sources.listing import absolute
+from streamdata.sources.stores.retry import redact
+from streamdata.sources.usage.history import History, Listing, Stint, Use
+
+
+def read_state(given: Any) -> StateDict:
+    """From a state, a list of the ranks' states, or the path of either as JSON or of a Trainer checkpoint."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    found = [_read_file(os.fspath(one)) if isinstance(one, str | os.PathLike) else one for one in listed]
+    return combine([state for one in found for state in (one if isinstance(one, list) else [one])])
+
+
+def _read_file(path: str) -> Any:
+    import fsspec
+
+    try:
+        file_system, inside = fsspec.core.url_to_fs(absolute(path))
+        if file_system.isdir(inside):
+            path, inside = f"{path.rstrip('/')}/{STATE_FILE}", f"{inside.rstrip('/')}/{STATE_FILE}"
+        return json.loads(file_system.cat_file(inside))
+    except (OSError, ValueError) as error:
+        cause = "is not JSON" if isinstance(error, ValueError) else f"cannot be read ({error.strerror or error})"
+        raise StateError(
+            f"{redact(path)} {cause}. Give a file that holds json.dumps(loader.gather_state()), "
+            "or a checkpoint folder of streamdata.Trainer."
+        ) from None
+
+
+def continuation_of(given: Any, run: Run) -> Continuation:
+    state = read_state(given)
+    facts, texts = json.loads(state["run"]), lane_texts(state)
+    lanes = facts["fingerprint"].get("lanes", 1)
+    if missing := [lane for lane in range(lanes) if lane not in texts and state["row"]]:
+        raise StateError(
+            f"The state lacks lane(s) {missing[:8]}, which another rank ran, so it does not tell all that was used. "
+            "Give loader.gather_state(), or a list of every rank's state_dict()."
+        )
+    listings: Mapping[str, Listing | None]
+    if state["format_version"] == 1:
+        listings, spans = format1_usage.usage(facts["fingerprint"], state["epoch"], texts, run)
+        earlier: Mapping[str, History] = {}
+    else:
+        listings, earlier = unpacked(facts["sources"], tuple[dict[str, Listing], dict[str, History]])
+        spans = {lane: unpacked(text, SpanState) for lane, text in texts.items()}
+    if state["row"] and any(piece.unmarked for span in spans.values() for piece in span.pieces):
+        warn(
+            "continue_from: this state has format 1, which does not say exactly which records were used. Up to a "
+            "shuffle window in each lane may come again; so may the present pass over a take or sample, and the last "
+            "block of each open file where a source's files have changed. To repeat nothing, load the state with "
+            "the old config, take a step, and save it again."
+        )
+    first_pass, laps = state["epoch"] + facts.get("first_pass", 0), facts.get("laps", 0)
+    histories = dict(earlier)  # a source that a run leaves out is remembered for the next
+    for number, (label, listing) in enumerate(listings.items()):
+        if listing is None:
+            continue
+        stints = [
+            Stint(piece.index, _use(piece, number), _use(start, number) if start and start.row else None)
+            for _, span in sorted(spans.items())
+            for piece, start in zip(span.pieces, span.starts or [None] * len(span.pieces), strict=True)
+        ]
+        history = History(listing, len(listing.names), lanes, first_pass, laps, stints)
+        histories[label] = history.after(earlier.get(label))
+    digest = xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories))
+    return Continuation(state["step"], state["step"] or state["row"], histories, list(listings), digest).named_for(
+        run.program.sources
+    )
+
+
+def _use(state: LaneState, source: int) -> Use:
+    return Use(state.reaches[source], {key: marks for key, marks in state.marked.items() if key[0] == source})

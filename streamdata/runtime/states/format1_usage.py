@@ -1,0 +1,128 @@
+"""Works out what a state of format 1 has used, from a stand-in for its stream that is built from its fingerprint."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from msgspec import structs
+
+from streamdata.core.chunks import Items, Tags
+from streamdata.core.cursor import START, Cursor, Saved
+from streamdata.core.errors import StreamDataError
+from streamdata.core.lane import Lane
+from streamdata.core.stage import Stage
+from streamdata.core.usage import Marked, with_marks
+from streamdata.runtime.lanes.spans import SpanState
+from streamdata.runtime.program.fingerprint import Facts, differences
+from streamdata.runtime.program.length import Steps
+from streamdata.runtime.run import Run
+from streamdata.runtime.states.format1 import fingerprint, span_state
+from streamdata.runtime.states.old_listing import old_listing
+from streamdata.sources.formats.base import Reading
+from streamdata.sources.location import Location
+from streamdata.sources.options import SourceOptions
+from streamdata.sources.source import Source
+from streamdata.sources.usage.history import Listing
+from streamdata.transforms.fit import Fit
+from streamdata.transforms.holdout import Holdout
+from streamdata.transforms.interleave import Interleave, InterleaveOptions
+from streamdata.transforms.multiply import Multiply
+from streamdata.transforms.pack import BestFit, Pack, PackOptions, Pad
+from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
+from streamdata.transforms.take import Sample, Take
+from streamdata.transforms.tokenize import Tokenize
+from streamdata.transforms.weighted import Weighted
+
+_UNREAD = "files that have changed"
+
+
+def usage(
+    facts: Facts, epoch: int, texts: dict[int, str], run: Run
+) -> tuple[dict[str, Listing | None], dict[int, SpanState]]:
+    """What `continue_from` needs, and format 2 holds: the files of each source, and how far each lane had come."""
+    root, settings = _tree_of(facts, run.program.sources)
+    length = Steps(num_steps=1, global_batch_size=1, lanes=facts["lanes"]) if "lanes" in facts else None
+    old, spans = Run(root, facts["seed"], length), {}
+    for number, text in texts.items():
+        (piece,), lane = span_state(number, text, old.program.root).pieces, old.lane(number, epoch)
+        marked = reduce(with_marks, _passed(old.program.root, piece.saved, lane), Marked())
+        spans[number] = SpanState((structs.replace(piece, marked=marked).tidied(old.program.root, lane),))
+    return {label: old_listing(label, own, run.program.sources) for label, own in settings.items()}, spans
+
+
+def _passed(stage: Stage, saved: Saved, lane: Lane) -> Iterator[Tags]:
+    """What a resume would discard, as far as the stand-ins are the real stages."""
+    if saved.ended or saved == START or stage.name in {"take", "sample"}:
+        return
+    if all(
+        type(one) in {Source, Shuffle, Interleave, Multiply} and _UNREAD not in one.summary() for one in stage.walk()
+    ):
+        discarded: list[Items] = []
+        with suppress(StreamDataError), closing(Cursor(stage, replace(lane, discarded=discarded), saved)) as cursor:
+            cursor.peek()
+        yield from (chunk.tags for chunk in discarded)
+        return
+    for name, inner in stage.inputs.items():
+        yield from _passed(inner, saved.input(name), stage.lane_for(name, lane, saved.own_of(stage)))
+
+
+def _tree_of(facts: Facts, present: list[Source]) -> tuple[Stage, dict[str, Facts]]:
+    """Stand-ins for the old run's stages, which read as those did; and the settings of each source."""
+    nothing: Any = None
+    stack: list[Stage] = []
+    sources: dict[str, Facts] = {}
+    waiting: dict[str, list[tuple[str, Facts]]] = {}
+    for key, value in facts.items():  # a branch's facts follow those of its inputs
+        found = re.fullmatch(r"(.*: |)(source\.files|interleave(?: #\d+)?\.inputs)", key, re.DOTALL)
+        if found is None:
+            continue
+        stages = waiting.setdefault(found[1], _stages_of(found[1], facts))
+        own = stages.pop(0)[1]
+        if found[2] == "source.files":
+            sources[found[1].removesuffix(": ")] = own
+            options = SourceOptions(format="tokens" if own.get("format") == "tokens" else None)
+            same = (one for one in present if not differences(fingerprint(_prefixed(own)), _prefixed(one.settings())))
+            stage: Stage = Source(next((one.location for one in same), Location(_UNREAD, Reading(options))))
+        else:
+            stack, inputs = stack[: -len(value)], tuple(stack[-len(value) :])
+            stage = Interleave(tuple(value), inputs)
+            if "by" in own:
+                mixing = InterleaveOptions(weights=dict.fromkeys(value, 1), by=own["by"], until=own.get("until"))
+                stage = Weighted(tuple(value), inputs, mixing)
+        while stages and stages[0][0] != "interleave":
+            match stages.pop(0):
+                case "multiply", own:
+                    stage = Multiply(stage, own["k"])
+                case "take" | "sample" as name, own:
+                    stage = (Take if name == "take" else Sample)(stage, own["n"])
+                case "shuffle", own:
+                    stage = Shuffle(stage, ShuffleOptions(**own))
+                case "tokenize" | "chat" | "tool_calls", _:
+                    stage = Tokenize(stage, nothing, nothing, ())
+                case "fit", _:
+                    rows, own = stages.pop(0)
+                    splits = rows == "pack" and not any(key.endswith("chat.tokenizer") for key in facts)
+                    fit = Fit(stage, 1, own.get("overflow", "split" if splits else "drop"))
+                    stage = (Pad if rows == "pad" else BestFit)(fit, PackOptions(length=1))
+                case "pack", _:
+                    stage = Pack(stage, PackOptions(length=1))
+                case _:
+                    stage = Holdout(stage, nothing)
+        stack.append(stage)
+    return stack[0], sources
+
+
+def _prefixed(settings: Facts) -> Facts:
+    return {f"source.{key}": value for key, value in settings.items()}
+
+
+def _stages_of(prefix: str, facts: Facts) -> list[tuple[str, Facts]]:
+    """Each stage of a branch, with its settings."""
+    names, stages = facts[f"{prefix}stages"].split(), []
+    for place, name in enumerate(names):
+        start = f"{prefix}{name}" + (f" #{n}." if (n := names[: place + 1].count(name)) > 1 else ".")
+        stages.append((name, {key.removeprefix(start): value for key, value in facts.items() if key.startswith(start)}))
+    return stages

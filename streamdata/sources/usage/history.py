@@ -1,0 +1,132 @@
+"""What the states of a run say about one source, in terms that outlive its pipeline."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamdata.core.usage import Marked, Reach
+
+# Of a lane that is further ahead of the others than this, the earlier passes are taken for everyone's.
+_MOST_LEVELS = 256
+
+
+class Listing(Struct, frozen=True):
+    names: list[str]
+    sizes: list[int]
+    reading: dict[str, Any]  # all else that decides which record has which number
+
+
+class Use(Struct, frozen=True):
+    reach: Reach
+    marked: Marked
+
+
+class Stint(Struct, frozen=True):
+    """What some consecutive rows of a lane have used: `until`, less `since` if they are not its first."""
+
+    lane: int
+    until: Use
+    since: Use | None = None
+
+
+class History(Struct, frozen=True):
+    listing: Listing
+    listed: int  # the files after these are known only to the `earlier` history
+    lanes: int
+    first_pass: int
+    laps: int  # finished by every lane, where the stints do not say
+    stints: list[Stint]
+    earlier: "History | None" = None  # what that run continued
+
+    @property
+    def reaches(self) -> list[Reach]:
+        return [stint.until.reach for stint in self.stints]
+
+    @property
+    def passes_in_lap(self) -> int:
+        return math.prod(passes for passes, _ in self.reaches[0].repeats)
+
+    def share(self, lane: int, level: int) -> int:
+        """Which share the lane read on that pass."""
+        digits = []
+        for passes, stride in self.reaches[0].repeats:
+            level, digit = divmod(level, passes)
+            digits.append((stride, digit))
+        number = self.first_pass + level
+        for stride, digit in reversed(digits):
+            number = number * stride + digit
+        return (lane + number) % self.lanes
+
+    def levels(self) -> tuple[int, int, int]:
+        """The level that the next run counts as 0, the first that is not finished in every lane, and the highest."""
+        reaches, size = self.reaches, self.passes_in_lap
+        floors = [size * (self.laps if reach.laps is None else reach.laps) for reach in reaches]
+        top = max(max([stint.until.reach.level, *(key[1] for key in stint.until.marked)]) for stint in self.stints)
+        if kept := reaches[0].kept_levels:
+            lowest = max(min(floors), max(reach.level for reach in reaches) - kept)
+            return max(min(floors), min(max(floors), lowest) // size * size), lowest, top
+        # Lanes that are ahead have read other lanes' shares, and may have covered all of them.
+        least = max(min(floors), max(floors) - _MOST_LEVELS)
+        covered = np.zeros(self.lanes, dtype=np.int64)
+        for stint, floor in zip(self.stints, floors, strict=True):
+            np.add.at(covered, [self.share(stint.lane, level) for level in range(least, floor)], 1)
+        whole = 0 if least < self.earlier_depth or len(self.stints) != self.lanes else int(covered.min())
+        begun = [(stint.since or stint.until).reach.level for stint in self.stints]
+        return (least + whole) // size * size, max(min(begun), top - _MOST_LEVELS), top
+
+    @property
+    def earlier_depth(self) -> int:
+        return self.earlier.depth if self.earlier else 0
+
+    @property
+    def depth(self) -> int:
+        """From this pass of the next run on, every record comes."""
+        base, _, top = self.levels()
+        return max(top + 1, self.earlier_depth) - base
+
+    def after(self, earlier: "History | None") -> "History":
+        """With what the run itself continued, as long as that matters."""
+        if earlier is None or self.levels()[1] >= earlier.depth:
+            return self
+        known, own = earlier.listing, self.listing
+        if known.reading != own.reading:
+            return self
+        found = set(same_files(own, known))
+        gone = [file for file in range(len(known.names)) if file not in found]
+        names, sizes = [known.names[file] for file in gone], [known.sizes[file] for file in gone]
+        return replace(self, earlier=earlier, listing=Listing(own.names + names, own.sizes + sizes, own.reading))
+
+
+def same_files(listing: Listing, known: Listing) -> list[int]:
+    """For each file of `listing`, its number in `known`, or -1. A file whose size differs is another file."""
+    if listing.reading != known.reading:
+        return [-1] * len(listing.names)
+    exact = {file: number for number, file in enumerate(zip(known.names, known.sizes, strict=True))}
+    numbers = [exact.pop(file, -1) for file in zip(listing.names, listing.sizes, strict=True)]
+    # Names start below the folder that all files share, and that folder moves when files come or go.
+    by_ending: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for (name, size), number in exact.items():
+        by_ending[name.rpartition("/")[2], size].append(number)
+    for file in (file for file, number in enumerate(numbers) if number < 0):
+        name = listing.names[file]
+        candidates = by_ending.get((name.rpartition("/")[2], listing.sizes[file]), [])
+        if fitting := [number for number in candidates if _one_ends_the_other(name, known.names[number])]:
+            numbers[file] = fitting[0]
+            candidates.remove(fitting[0])
+    return numbers
+
+
+def _one_ends_the_other(*names: str) -> bool:
+    shorter, longer = sorted(names, key=len)
+    return longer.endswith(f"/{shorter}")
+
+
+def resized(listing: Listing, known: Listing, numbers: Sequence[int]) -> list[str]:
+    """The names of the files that are known, but with another size."""
+    names = set(known.names)
+    return [name for name, number in zip(listing.names, numbers, strict=True) if number < 0 and name in names]
