@@ -10,7 +10,7 @@ from streamdata.core.ragged import offsets_of
 LONGEST_PERIOD = 100  # characters; a dozen words or so
 
 # Indents and ruled lines are runs of one of these. Tokenizers take many at a time, so eight count as one period.
-_RULING = frozenset(" \t\xa0-=_*#~./─━═")
+_RULING = frozenset(" \t\xa0-=_*#~./^%+─━═")
 _RULING_WIDTH = 8
 _SEPARATING = frozenset(" \t\n")
 _SAMPLES = 8

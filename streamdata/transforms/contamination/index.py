@@ -21,6 +21,7 @@ from streamdata.transforms.contamination.hashing import Sieve, SpanHashes
 from streamdata.transforms.contamination.words import Words
 
 _WINDOW_WORDS = 1 << 14  # so that the arrays stay in the processor's cache, however long a text is
+_LETTERS_IN_A_WORD = 5  # a text is cut by its letters, since one word may be megabytes of base64
 _MOST_LETTERS = (1 << 32) - 1
 
 
@@ -109,7 +110,8 @@ class PhraseIndex:
     def _candidates(self, words: Words) -> Iterator[tuple[int, int, int, int, int]]:
         """Each span with the hash of a phrase: its text, its letters, and the range of `_keys` with that hash."""
         starts, count = words.starts, len(words.starts) - 1
-        for window, end in pairwise([*range(0, count, _WINDOW_WORDS), count] if self._openings else ()):
+        windows = np.searchsorted(starts, range(0, len(words.letters), _LETTERS_IN_A_WORD * _WINDOW_WORDS)).tolist()
+        for window, end in pairwise(sorted({*windows, count}) if self._openings else ()):
             own = starts[window:end]
             spans = SpanHashes(words.letters, int(own[0]), int(own[-1]) + 2 * max(self._openings))
             opened = {size: sieve.passing(spans.of(own, own + size)) for size, sieve in self._openings.items()}
