@@ -22,6 +22,7 @@ R = TypeVar("R")
 Work = Callable[[T, Callable[[float], None], Flag], R]  # a task, where to report how much of it is done, when to stop
 
 _TICK_SECONDS = 0.1
+_VALUE_BYTES = 4 << 20  # torch's store drops a client that sets more than 8 MiB
 _SILENCE_SECONDS = 120  # after which another rank's task is taken over
 
 
@@ -83,7 +84,11 @@ class _Board(Generic[R]):
     def finish(self, number: int, result: R | Exception) -> None:
         self.results[number] = result
         if self._store is not None:
-            self._store.set(f"{self._name}/{number}", pickle.dumps(result))
+            data, own = pickle.dumps(result), f"{self._name}/{number}/from-{launched_as()[0]}"
+            keys = {f"{own}/{start}": start for start in range(0, len(data), _VALUE_BYTES)}
+            for key, start in keys.items():
+                self._store.set(key, data[start : start + _VALUE_BYTES])
+            self._store.set(f"{self._name}/{number}", pickle.dumps(list(keys)))
 
     def collect(self) -> None:
         """The results of others, up to the first that is not there."""
@@ -92,7 +97,8 @@ class _Board(Generic[R]):
                 if (now := self._store.add(f"{self._name}/{number}/life", 0)) != life:
                     self._others[number] = (now, time.monotonic())
                 break
-            self.results[number] = pickle.loads(self._store.get(f"{self._name}/{number}"))
+            keys = pickle.loads(self._store.get(f"{self._name}/{number}"))
+            self.results[number] = pickle.loads(b"".join(map(self._store.get, keys)))
             del self._others[number]
 
 
