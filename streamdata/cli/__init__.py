@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from streamdata import StreamDataError, __version__
-from streamdata.cli import check, diff, export, plan, preview, rehearse, schema, stats, train_tokenizer, verify
+from streamdata.cli import check, diff, export, overlap, plan, preview, rehearse, schema, stats, train_tokenizer, verify
 from streamdata.cli.text import printable
 
 _USER_MISTAKE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
@@ -65,7 +65,7 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _module in (preview, check, stats, rehearse, plan, verify, diff, export, schema, train_tokenizer):
+for _module in (preview, check, stats, rehearse, overlap, plan, verify, diff, export, schema, train_tokenizer):
     _name = _module.__name__.rpartition(".")[2]
     app.command(_name.replace("_", "-"))(_without_tracebacks(getattr(_module, _name)))
 

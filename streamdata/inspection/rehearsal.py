@@ -1,7 +1,8 @@
 """`rehearse`: runs every lane without a model, and reports what the run will meet."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from streamdata.core.counts import summed
 from streamdata.core.errors import ConfigError
@@ -15,13 +16,19 @@ from streamdata.runtime.rehearsal.bookmarks import Notes
 from streamdata.runtime.rehearsal.rehearsing import Task, rehearse
 from streamdata.runtime.run import Run
 
+T = TypeVar("T")
 
-def tasks_of(run: Run, part: int, parts: int) -> list[Task]:
-    """Each epoch and lane of the run that falls to this part."""
+
+def own_part(tasks: Sequence[T], part: int, parts: int) -> Sequence[T]:
     if part >= parts:
         raise ConfigError(f"--part {part} is not among {parts} part(s), which count from 0. Raise --parts.")
+    return tasks[part::parts]
+
+
+def tasks_of(run: Run, part: int, parts: int) -> Sequence[Task]:
+    """Each epoch and lane of the run that falls to this part."""
     epochs = math.ceil(run.length.epochs) if isinstance(run.length, Epochs) else 1
-    return [(epoch, lane) for epoch in range(epochs) for lane in range(run.lanes)][part::parts]
+    return own_part([(epoch, lane) for epoch in range(epochs) for lane in range(run.lanes)], part, parts)
 
 
 def rehearsal(run: Run, part: int, parts: int, progress: Progress) -> dict[str, Any]:

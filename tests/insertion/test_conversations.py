@@ -84,6 +84,19 @@ def test_in_a_padded_row_they_never_follow_padding(tmp_path, chats, placement, r
         assert_as_the_ledger_says(stream, chats.pad(LENGTH))
 
 
+def test_a_loader_names_them_among_its_documents(tmp_path, chats):
+    stream = run(tmp_path, chats.pack(LENGTH, strategy="best_fit"))
+    loader, starts = stream.loader(1, source_ids=True), []
+    for row, batch in enumerate(loader):
+        for piece in (piece for piece in loader.documents() if piece["source"] != "source"):
+            span = slice(piece["start"], piece["stop"])
+            assert (batch["input_ids"][0, span].tolist(), batch["labels"][0, span].tolist()) == expected(
+                *PAIRS[piece["line"] - 1]
+            )
+            starts.append(row * LENGTH + piece["start"])
+    assert starts == [one["position"] for one in stream.ledger()]
+
+
 def test_row_starts_keep_to_a_range_and_run_out(tmp_path, chats):
     rows = chats.pack(LENGTH, strategy="best_fit")
     bounds = {"mode": "random-range", "start_token": 1, "end_token": 5 * LENGTH + 3}

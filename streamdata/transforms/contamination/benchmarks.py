@@ -6,6 +6,7 @@ from itertools import compress, count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from streamdata.core.chunks import Record
@@ -48,6 +49,14 @@ class Benchmarks:
         self._lengths = np.bincount(self._item_of, np.diff(self._index.bounds))  # of the items, in words
         self.first_items = offsets_of([benchmark.items for benchmark in self.listed])
         self.digest = f"{len(self._item_of)} passage(s), {self._index.digest()}"
+
+    @property
+    def numbered_digest(self) -> str:
+        """Also of which item each passage belongs to."""
+        return f"{self.digest}, {xxhash.xxh3_64_hexdigest(self._item_of.tobytes())}"
+
+    def benchmark_of(self, items: int | Indices) -> Indices:
+        return np.asarray(self.first_items.searchsorted(items, side="right") - 1)
 
     def holding(self, texts: list[str]) -> NDArray[np.bool_]:
         """For each text, whether it matches an item."""

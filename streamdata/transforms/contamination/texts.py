@@ -37,19 +37,19 @@ def _strings(value: Any) -> Iterator[str]:
             pending += reversed(list(value))
 
 
-def _as_text(record: Record, column: str | None) -> Record:
-    """The record with its conversation as the text of the column, or as it is if it has none."""
+def text_of(record: Record, column: str | None) -> str | None:
+    """By default its conversation, or else its text. None if it has neither."""
     if column is not None:
-        return {column: text_in(record[column])} if isinstance(record.get(column), str | list | dict) else record
-    if record.keys().isdisjoint(_OF_A_CONVERSATION) or all(record.get(name) is None for name in _OF_A_CONVERSATION):
-        return record
-    return {"text": text_in([record.get(name) for name in COLUMNS])}
+        return text_in(record[column]) if isinstance(record.get(column), str | list | dict) else None
+    if not record.keys().isdisjoint(_OF_A_CONVERSATION) and any(record.get(n) is not None for n in _OF_A_CONVERSATION):
+        return text_in([record.get(name) for name in COLUMNS])
+    return text if isinstance(text := record.get("text"), str) else None
 
 
 def searched_texts(chunk: Records, column: str | None, scope: Scope) -> tuple[Records, list[str]]:
     """The records that have text or a conversation, and the text of each. Any other is a bad record."""
-    as_text = Records(chunk.tags, [_as_text(record, column) for record in chunk.records])
-    kept, texts = texts_of(as_text, column or "text", scope)
-    if len(kept) == len(chunk):
-        return chunk, texts
-    return chunk.pick(np.flatnonzero([isinstance(one.get(column or "text"), str) for one in as_text.records])), texts
+    texts = [text_of(record, column) for record in chunk.records]
+    if lacking := [index for index, text in enumerate(texts) if text is None]:
+        texts_of(chunk.pick(np.array(lacking)), column or "text", scope)  # which rejects each
+        chunk = chunk.pick(np.delete(np.arange(len(texts)), lacking))
+    return chunk, [text for text in texts if text is not None]
