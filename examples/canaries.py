@@ -1,69 +1,117 @@
-"""Train a tiny model with and without canaries, and plot its loss on them: python examples/canaries.py"""
+"""A whole contamination study on a tiny model: python examples/canaries.py
+
+It scans a corpus for a benchmark, cleans it, puts the items back at three doses, trains a control and a treatment,
+verifies what each received, and plots the loss on the answers against the dose.
+"""
 
 import argparse
 import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from statistics import mean
 
 import torch
+import yaml
 from matplotlib.figure import Figure
 from tiny_model import tiny_model
 
 import streamdata as sd
 
-DATA = Path(__file__).parent / "data" / "demo"
+DATA = Path(__file__).resolve().parent / "data" / "study"
+BENCHMARK = str(DATA / "benchmark.jsonl")  # each item has a dose: 0, 8, 32 or 128
 BYTES_VOCAB_SIZE, EOS = 257, 256
-BATCH_SIZE = 8
-MEASURE_EVERY = 5
+BATCH_SIZE, LENGTH = 8, 64
+
+DOSES = {
+    "type": "add-texts-from-file",
+    "file": BENCHMARK,
+    "filter": {"field": "split", "eq": "test"},
+    "template": "{{ question }} {{ answer }}",
+    "repetitions_key": "dose",
+    "id_key": "id",
+}
 
 
-def canary_losses(stream: sd.Stream, canaries: list[torch.Tensor]) -> list[float]:
+def write_configs(out: Path, steps: int) -> None:
+    clean = {"decontaminate": {"file": BENCHMARK, "columns": ["question"]}}
+    rows = ["shuffle", {"tokenize": "bytes"}, {"pack": LENGTH}]
+    base = {
+        "sources": {"web": {"path": str(DATA / "corpus.jsonl")}},
+        "training": {"num_steps": steps, "global_batch_size": BATCH_SIZE, "lanes": 2},
+    }
+    configs = {
+        "base": base | {"transforms": rows},
+        "control": base | {"transforms": [clean, *rows]},
+        "treatment": {"include": "control.yaml", "experiments": [DOSES]},
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    for name, config in configs.items():
+        (out / f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+
+
+def streamdata(out: Path, *arguments: str) -> None:
+    """A command that finds a difference ends the study."""
+    print(f"\n$ streamdata {' '.join(arguments)}", flush=True)
+    subprocess.run([sys.executable, "-m", "streamdata", *arguments], cwd=out, check=True)
+
+
+def train(config: Path) -> torch.nn.Module:
+    audit = config.with_suffix(".audit")
+    shutil.rmtree(audit, ignore_errors=True)  # of an earlier study
     model = tiny_model(BYTES_VOCAB_SIZE, width=64)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    losses = []
-    for step, batch in enumerate(stream.loader(BATCH_SIZE), 1):
+    for batch in sd.from_config(config).loader(BATCH_SIZE, audit=audit):
         model(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % MEASURE_EVERY == 0:
-            with torch.no_grad():
-                losses.append(sum(model(ids, labels=ids).loss.item() for ids in canaries) / len(canaries))
-    return losses
+    return model
+
+
+@torch.no_grad()
+def losses_by_dose(model: torch.nn.Module) -> dict[int, float]:
+    losses: dict[int, list[float]] = {}
+    for item in sd.source(BENCHMARK).filter(**DOSES["filter"]):
+        question, answer = [EOS, *f"{item['question']} ".encode()], list(item["answer"].encode())
+        ids, labels = torch.tensor([question + answer]), torch.tensor([[-100] * len(question) + answer])
+        losses.setdefault(item["dose"], []).append(model(ids, labels=labels).loss.item())
+    return {dose: mean(values) for dose, values in sorted(losses.items())}
+
+
+def plot(losses: dict[str, dict[int, float]], path: Path) -> None:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, by_dose in losses.items():
+        axes.plot(list(map(str, by_dose)), list(by_dose.values()), marker="o", label=name)
+    axes.set(xlabel="dose: how often the treatment saw an item", ylabel="loss on the answers")
+    axes.legend()
+    figure.savefig(path, dpi=120)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=120, help="At least 100, to have room for the doses.")
     parser.add_argument("--out", type=Path, default=Path("runs/canaries"))
     args = parser.parse_args()
+    out = args.out
+    write_configs(out, args.steps)
 
-    corpus = sd.source([DATA / "manuals", DATA / "dictionary"]).shuffle()
-    control = corpus.tokenize("bytes").pack(96).steps(args.steps, global_batch_size=BATCH_SIZE)
-    # Only in the second half, so the two runs are the same model until then.
-    treatment = control.inject(
-        {
-            "type": "add-texts-from-file",
-            "file": DATA / "probes.jsonl",
-            "repetitions": args.steps // 4,
-            "mode": "random-range",
-            "start_step": args.steps // 2,
-            "end_step": args.steps,
-        }
-    )
-    treatment.ledger().save(args.out / "ledger.csv")
+    streamdata(out, "overlap", "base.yaml", BENCHMARK, "--columns", "question", "--out", "hits.parquet")
+    streamdata(out, "overlap", "control.yaml", BENCHMARK, "--columns", "question", "--out", "hits-left.parquet")
+    streamdata(out, "plan", "treatment.yaml", "--out", "ledger.csv")
 
-    canaries = [torch.tensor([[EOS, *record["text"].encode(), EOS]]) for record in sd.source(DATA / "probes.jsonl")]
-    losses = {"control": canary_losses(control, canaries), "with canaries": canary_losses(treatment, canaries)}
-    (args.out / "losses.json").write_text(json.dumps(losses))
+    losses = {name: losses_by_dose(train(out / f"{name}.yaml")) for name in ("control", "treatment")}
+    streamdata(out, "verify", "control.yaml", "--audit", "control.audit")
+    streamdata(out, "verify", "treatment.yaml", "--ledger", "ledger.csv", "--audit", "treatment.audit")
+    streamdata(out, "diff", "control.yaml", "treatment.yaml")
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, values in losses.items():
-        axes.plot(range(MEASURE_EVERY, args.steps + 1, MEASURE_EVERY), values, label=name)
-        print(f"{name}: final loss on the canaries {values[-1]:.3f}")
-    axes.axvspan(args.steps // 2, args.steps, alpha=0.1, label="insertions")
-    axes.set(xlabel="step", ylabel="loss on the canaries")
-    axes.legend()
-    figure.savefig(args.out / "canaries.png", dpi=120)
+    (out / "losses.json").write_text(json.dumps(losses))
+    plot(losses, out / "canaries.png")
+    print("\ndose  control  treatment")
+    for dose, control in losses["control"].items():
+        print(f"{dose:4}  {control:7.3f}  {losses['treatment'][dose]:9.3f}")
+    print(f"Plot: {out / 'canaries.png'}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ from collections import Counter
 from itertools import islice, pairwise
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,9 +102,12 @@ def test_insertions_may_be_added_ahead_of_the_cursor_but_not_behind_it(folder):
             other.loader(4).load_state_dict(loader.state_dict())
 
 
-def test_the_canary_example_learns_its_canaries(tmp_path):
-    run_script(ROOT / "examples" / "canaries.py", "--steps=60", f"--out={tmp_path}")
-    losses = json.loads((tmp_path / "losses.json").read_text())
-    assert losses["control"][:6] == losses["with canaries"][:6]
-    assert losses["with canaries"][-1] < losses["control"][-1] - 0.3
+def test_the_canary_example_finds_removes_and_doses_its_benchmark(tmp_path):
+    output = run_script(ROOT / "examples" / "canaries.py", "--steps=100", f"--out={tmp_path}")
+    assert set(pq.read_table(tmp_path / "hits.parquet")["item"].to_pylist()) == {0, 4, 9}
+    assert len(pq.read_table(tmp_path / "hits-left.parquet")) == 0
+    assert output.count("OK: no differences.") == 2
+    control, treatment = json.loads((tmp_path / "losses.json").read_text()).values()
+    assert treatment["0"] > treatment["32"] > treatment["128"]
+    assert treatment["128"] < control["128"] - 0.5
     assert (tmp_path / "canaries.png").read_bytes().startswith(b"\x89PNG")
