@@ -39,7 +39,7 @@ IMPORTS = (
     "gigatoken", "fastokens", "sentencepiece", "pyarrow.parquet", "pyarrow.compute", "datasets", "s3fs",
     "zephon", "litdata",
 )  # fmt: skip
-PACKAGES = ("torch", "tokenizers", "gigatoken", "fastokens", "datasets", "zephon", "litdata")
+PACKAGES = ("torch", "tokenizers", "gigatoken", "fastokens", "datasets", "zephon", "litdata", "datatrove")
 
 
 def prepare(package: Path | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from benchmarks.bench import Bench
 from benchmarks.cases import (
     cluster,
+    contamination,
     epochs,
     floor,
     memory,
@@ -78,6 +79,7 @@ CASES = {
     "source-ids": _clocked("costs", workloads.jsonl, ours.source_ids, SHORT_S, runs=4),
     "tiny-source": _clocked("costs", ours.tiny_inputs, ours.tiny_source, SHORT_S, runs=4),
     "new-words": Case("memory", memory.inputs, memory.new_words, 35),
+    "decontaminate": Case("contamination", contamination.inputs, contamination.against_datatrove, 40),
     "profile": _clocked("profiling", workloads.jsonl, profile.sampled, 2 * SHORT_S),
     "two-workers": _clocked("settings", workloads.jsonl, ours.loader, SHORT_S),
     "no-workers": _clocked("settings", workloads.jsonl, ours.loader, SHORT_S, workers=0),

@@ -83,6 +83,12 @@ COSTS = {
         ("`source_ids=True`", "source-ids", "{kept:.0%} of the rate"),
         ("A source of 89 short records that gives 1% of the tokens", "tiny-source", "{kept:.0%} of the rate"),
     ),
+    "contamination": (
+        ("`decontaminate`", "decontaminate", "{millions:.1f} MB/s, in {peak_mb:.0f} MB"),
+        ("Its set-up, which indexes the items", "decontaminate", "{setup_s:.1f} s"),
+        ("datatrove's n-gram filter, with its index built beforehand", "decontaminate",
+         "{datatrove_millions:.2f} MB/s, in {datatrove_peak_mb:.0f} MB"),
+    ),
     "memory": (
         ("Peak memory in the first tenth of the run", "new-words", "{first_tenth_mb:.0f} MB"),
         ("In its first half", "new-words", "{first_half_mb:.0f} MB"),
@@ -119,8 +125,7 @@ def _cost(results: Results, name: str, form: str) -> str:
     figures = dict(results.cases[name])
     if "error" in figures:
         return MISSING
-    if "rate" in figures:
-        figures["millions"] = figures["rate"] / 1e6
+    figures |= {key.replace("rate", "millions"): value / 1e6 for key, value in figures.items() if key.endswith("rate")}
     if "plain_rate" in figures:
         figures["kept"] = results.kept_share(name)
     return form.format_map(figures)

@@ -72,6 +72,8 @@ TARGETS = (
     Target("S3 against the disk", "at least", 0.8, SHARE, _against("s3", "jsonl")),
     Target("Requests for each GB read in order", "at most", 250, "{:.0f}", _sum("requests", "in_order_per_gb")),
     Target("Rate with source_ids", "over", 0.9, SHARE, _kept("source-ids")),
+    Target("decontaminate against datatrove", "at least", 10, TIMES, _ratio("decontaminate", "rate", "datatrove_rate")),
+    Target("Its memory", "under", 500, MEGABYTES, _sum("decontaminate", "peak_mb")),
     Target("First batch of 100,000 files", "under", 5, SECONDS, _sum("many-files", "after_listing_s")),
     Target("Planning 10 M insertions", "under", 10, SECONDS, _sum("plan", "total_s")),
     Target("Its memory", "under", 1000, MEGABYTES, _sum("plan", "peak_mb")),
