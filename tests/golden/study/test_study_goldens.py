@@ -18,7 +18,7 @@ def test_a_config_gives_the_same_rows_and_its_state_resumes(name):
     stored, stream = json.loads((HERE / "stored" / f"{name}.json").read_text()), sd.from_config(HERE / f"{name}.yaml")
     assert row_digests(stream.loader(1)) == stored["rows"]
     loader = stream.loader(1)
-    loader.load_state_dict(stored["state"])
+    loader.load_state_dict(json.loads((HERE / "stored" / f"{name}.state.json").read_text()))
     assert row_digests(loader) == stored["rows"][stored["rows_before_state"] :]
 
 
