@@ -55,6 +55,16 @@ def test_it_is_seeded_and_drawn_anew_for_each_pass_and_copy(tmp_path):
         assert len(set(map(tuple, rows_of(stream)))) == 6
 
 
+@pytest.mark.parametrize("by", ["documents", "tokens"])
+def test_it_is_drawn_anew_when_a_finite_mix_repeats_an_input(tmp_path, by):
+    texts = {"small": [" ".join(map(str, range(1000)))], "large": ["x" * 4000] * 20}
+    inputs = {name: source_of(tmp_path, [{"text": text} for text in own]) for name, own in texts.items()}
+    mix = sd.interleave(inputs, weights={"small": 1, "large": 1}, by=by, until="all_exhausted")
+    fim = {"rate": 1, "spm": 0, "tokens": [1, 2, 3]}  # in bytes, SPM hides the first cut
+    repeats = [tuple(ids) for ids in rows_of(mix.tokenize("bytes", fim=fim)) if 48 in ids]
+    assert len(set(repeats)) == len(repeats) > 15
+
+
 @pytest.mark.parametrize(
     ("fim", "message"),
     [

@@ -61,14 +61,18 @@ def _require_tokens(stage: Stage) -> None:
 
 
 def _move_down(moving: list[Transform], stage: Stage) -> Stage:
-    """Put tokenizing, with the record stages just before it, below every mix that counts tokens."""
-    if not any(map(mixes_text_by_tokens, stage.walk())):
+    """Put tokenizing, with the record stages just before it, below every mix that counts tokens.
+
+    Fill in the middle also goes below a mix that repeats its inputs, so that it is drawn anew for each repeat.
+    """
+    redraws = getattr(moving[-1], "fim", None) is not None
+    if not any(mixes_text_by_tokens(s) or (redraws and isinstance(s, Weighted) and s.repeats) for s in stage.walk()):
         return _stack(moving, stage)
     if isinstance(stage, PerItem):
         return _move_down([stage, *moving], stage.input)
     if isinstance(stage, Take) and len(moving) > 1:
         raise ConfigError(
-            f"{moving[0].name} cannot follow {stage.name} after a mix by tokens. Put it before {stage.name}."
+            f"{moving[0].name} cannot follow {stage.name} after a weighted mix. Put it before {stage.name}."
         )
     return stage.with_inputs(*(_move_down(moving, inner) for inner in stage.inputs.values()))
 
