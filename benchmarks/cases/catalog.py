@@ -89,7 +89,7 @@ CASES = {
     "insertions": _clocked("settings", ours.insertion_inputs, ours.insertions, SHORT_S),
     "smollm2": _clocked("settings", workloads.smollm2, ours.loader, SHORT_S),
     "smollm2-plain": _clocked("settings", workloads.smollm2, ours.loader, SHORT_S, accelerate=False),
-    "many-files": Case("starting", starting.file_inputs, starting.many_files, 10),
+    "many-files": Case("starting", starting.file_inputs, starting.many_files, 25),
     "plan": Case("starting", starting.plan_inputs, starting.planning, 8),
 }
 

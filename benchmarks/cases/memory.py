@@ -9,6 +9,7 @@ from benchmarks.measuring.timing import timed
 from benchmarks.settings import COPIES, GPT2, Figures
 
 TOKENS = 460_000_000  # ten times the corpus's, and less than one pass
+LIMIT_S = 150
 
 
 def inputs(bench: Bench) -> Workload:
@@ -18,6 +19,7 @@ def inputs(bench: Bench) -> Workload:
 
 
 def new_words(work: Workload, bench: Bench) -> Figures:
-    figures, samples = with_memory_samples(lambda: timed(lambda: batches(documents(work), bench.steps(TOKENS))))
+    steps = bench.steps(TOKENS)
+    figures, samples = with_memory_samples(lambda: timed(lambda: batches(documents(work), steps)), LIMIT_S)
     peaks = {"first_tenth_mb": len(samples) // 10, "first_half_mb": len(samples) // 2, "peak_mb": len(samples)}
     return figures | {name: max(samples[: stop + 1]) for name, stop in peaks.items()}

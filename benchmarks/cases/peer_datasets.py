@@ -25,17 +25,18 @@ from benchmarks.settings import BATCH_SIZE, CORES, LENGTH, PEER_BUFFER, Figures
 Encode = Callable[[list[Any]], np.ndarray]
 
 RECORDS_AT_ONCE = 1000
+SLOW_RECORDS_AT_ONCE = 100  # or much of what a slow tokenizer has done would be undelivered when the clock stops
 
 
 class _Packed(IterableDataset[torch.Tensor]):
-    def __init__(self, parts: list[Any], column: str, encode: Encode) -> None:
-        self._parts, self._column, self._encode = parts, column, encode
+    def __init__(self, parts: list[Any], column: str, encode: Encode, at_once: int) -> None:
+        self._parts, self._column, self._encode, self._at_once = parts, column, encode, at_once
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         part, rest = self._parts[get_worker_info().id], np.empty(0, np.int64)
         for epoch in count():
             part.set_epoch(epoch)
-            for records in part.iter(RECORDS_AT_ONCE):  # unlike a plain loop, this does not shard the part again
+            for records in part.iter(self._at_once):  # unlike a plain loop, this does not shard the part again
                 ids = np.concatenate([rest, self._encode(records[self._column])], dtype=np.int64)
                 whole = len(ids) - len(ids) % (BATCH_SIZE * LENGTH)
                 rest = ids[whole:]
@@ -68,7 +69,12 @@ def _part(work: Workload, worker: int, column: str, interleaved: bool) -> Any:
 
 
 def _measured(
-    work: Workload, seconds: float, encoder: Callable[[], Encode], column: str = "text", interleaved: bool = False
+    work: Workload,
+    seconds: float,
+    encoder: Callable[[], Encode],
+    column: str = "text",
+    interleaved: bool = False,
+    at_once: int = RECORDS_AT_ONCE,
 ) -> Figures:
     def batches(packed: _Packed) -> Iterator[Any]:
         for batch in chain.from_iterable(DataLoader(packed, batch_size=None, num_workers=CORES, in_order=False)):
@@ -77,9 +83,8 @@ def _measured(
     def build() -> Iterator[Any]:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         logging.getLogger("asyncio").disabled = True  # s3fs complains in each worker about the parent's connections
-        return batches(
-            _Packed([_part(work, worker, column, interleaved) for worker in range(CORES)], column, encoder())
-        )
+        parts = [_part(work, worker, column, interleaved) for worker in range(CORES)]
+        return batches(_Packed(parts, column, encoder(), at_once))
 
     return isolated(lambda: timed(build, seconds))
 
@@ -102,7 +107,7 @@ def with_tokenizers(work: Workload, seconds: float) -> Figures:
         backend, eos = work.tokenizer.load().backend_tokenizer, [work.tokenizer.eos]
         return lambda texts: np.fromiter(chain(*(one.ids + eos for one in backend.encode_batch_fast(texts))), np.int64)
 
-    return _measured(work, seconds, encoder)
+    return _measured(work, seconds, encoder, at_once=SLOW_RECORDS_AT_ONCE)
 
 
 def chat(work: Workload, seconds: float) -> Figures:

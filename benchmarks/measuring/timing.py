@@ -33,7 +33,7 @@ def timed(build: Build, seconds: float = math.inf, size: Callable[[Any], int] = 
         now = perf_counter()
         waits.append(now - last)
         tokens, last = tokens + size(batch), now
-        if now - started >= seconds:
+        if now - started >= seconds and len(waits) > 1:
             break
     if not tokens or last - started < seconds < math.inf:
         raise BenchmarkError(f"the batches ended after {last - started:.1f} s")
@@ -63,9 +63,13 @@ def timed_with_digest(build: Build, seconds: float) -> Figures:
 
 
 def compared(changed: Build, plain: Build, seconds: float) -> Figures:
-    """Two runs of each, in an order in which a machine whose speed drifts treats both alike."""
+    """Two runs of each, in an order in which a machine whose speed drifts treats both alike.
+
+    The wait for the first batch is left out, as it would hide a part of the difference in runs this short.
+    """
     order = changed, plain, plain, changed
-    rates = [isolated(lambda build=build: timed(build, seconds))["rate"] for build in order]
+    runs = [isolated(lambda build=build: timed(build, seconds)) for build in order]
+    rates = [run["tokens"] / (run["total_s"] - run["first_batch_s"]) for run in runs]
     return {"rate": (rates[0] + rates[3]) / 2, "plain_rate": (rates[1] + rates[2]) / 2}
 
 
