@@ -1,5 +1,6 @@
 """A Hub data set's config and split as files to read, with the options that its card gives."""
 
+import os
 from typing import Any
 
 import datasets
@@ -60,9 +61,9 @@ def _streamed(store: HubStore, kind: str, split: str) -> Any:
         for name in CARD_FILES:  # into the cache, where no fault can make them seem missing
             if store.stat(f"{where.root}/{name}"):
                 hf_hub_download(where.repo, name, repo_type="dataset", revision=store.commit, token=token)
-        builder = datasets.load_dataset_builder(
-            f"hf://datasets/{where.repo}", name=store.options.config, revision=store.commit, token=token
-        )
+        # datasets 4.7 takes only the bare name, which a local folder of that name would shadow.
+        path = f"hf://datasets/{where.repo}" if os.path.exists(where.repo) else where.repo
+        builder = datasets.load_dataset_builder(path, name=store.options.config, revision=store.commit, token=token)
         if builder.name != kind:  # it went on with an earlier download
             raise TransientError("datasets could not reach the Hub")
         return builder.as_streaming_dataset(split)
