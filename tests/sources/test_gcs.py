@@ -1,8 +1,10 @@
 """gs://, through the real gcsfs and an emulator on loopback."""
 
 import gzip
+import inspect
 import threading
 
+import gcsfs
 import pytest
 from google.oauth2.credentials import Credentials
 
@@ -26,7 +28,9 @@ def test_files_folders_and_patterns_cost_one_request_a_read(served):
     source = sd.source(f"{gcs.bucket}/web/part-001.jsonl", **gcs.options())
     gcs.log.clear()
     assert list(source) == records[3000:6000]
-    assert [path.startswith("/download/") for path in gcs.log] == [True] * 2  # its head, and the rest
+    # The gcsfs that installs beside torchtitan cannot ask for a generation, so there a lookup follows each read.
+    each_read = [True] if "generation" in inspect.signature(gcsfs.GCSFileSystem.url).parameters else [True, False]
+    assert [path.startswith("/download/") for path in gcs.log] == each_read * 2  # its head, and the rest
     assert "not found" in refusal(f"{gcs.bucket}/absent.jsonl", **gcs.options())
 
 

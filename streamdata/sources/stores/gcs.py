@@ -35,19 +35,23 @@ class GcsStore(FsspecStore):
         return super()._failure(error, place)
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
-        generation = file.version.partition("generation=")[2]
-        if not generation or "generation" not in inspect.signature(self._filesystem.get().url).parameters:
-            yield from super().fetch(file, start, stop)  # an older gcsfs would pass over the generation in silence
-            return
-        try:
-            data = self._attempt(file.path, lambda gcs: gcs.cat_file(file.path, start, stop, generation=generation))
-        except MissingError:
-            if self.stat(file.path) is None:
-                raise
-            raise replaced(file.path) from None
+        data = self._of_listed_generation(file, start, stop)
         if len(data) != stop - start:
             raise StorageError(
                 f"{file.path}: the server did not send the range asked for. "
                 "If the file has a Content-Encoding, remove that from its metadata."
             )
         yield data
+
+    def _of_listed_generation(self, file: Entry, start: int, stop: int) -> bytes:
+        generation = file.version.partition("generation=")[2]
+        if not generation or "generation" not in inspect.signature(self._filesystem.get().url).parameters:
+            return b"".join(super().fetch(file, start, stop))  # an older gcsfs would pass over it in silence
+        try:
+            return bytes(
+                self._attempt(file.path, lambda gcs: gcs.cat_file(file.path, start, stop, generation=generation))
+            )
+        except MissingError:
+            if self.stat(file.path) is None:
+                raise
+            raise replaced(file.path) from None
