@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -13,28 +14,48 @@ from tests.support.jobs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run_and_links_resolve(page, tmp_path, monkeypatch):
+@each_page
+def test_snippets_run(page, tmp_path, monkeypatch):
+    """A YAML block that starts with `# NAME.yaml` is saved under that name, for the blocks after it."""
     text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists()
     for folder in ("configs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
-    for skipped, language, code in BLOCK.findall(text):
-        if language == "python" and not skipped:
-            exec(compile(code, str(page), "exec"), names)
+    for block in BLOCK.finditer(text):
+        skipped, language, code = block.groups()
+        if skipped:
+            continue
+        if language == "python":
+            lines_above = "\n" * text.count("\n", 0, block.start(3))  # so that a traceback shows the page's line
+            exec(compile(lines_above + code, str(page), "exec"), names)
+        elif language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", code)):
+            Path(named[1]).write_text(code, encoding="utf-8")
         elif language == "yaml" and "path: ../examples" in code:
-            (tmp_path / "configs" / "snippet.yaml").write_text(code)
+            Path("configs/snippet.yaml").write_text(code, encoding="utf-8")
             assert next(iter(sd.from_config("configs/snippet.yaml")))
-        elif language == "sh" and not skipped:
+        elif language == "sh":
             for line in code.replace("\\\n", "").splitlines():
-                if re.match(r"(\.venv/bin/)?streamdata .*(configs|examples)/", line):
+                if re.match(r"(\.venv/bin/)?streamdata ", line):
                     result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:])
-                    assert result.exit_code == 0, result.output
+                    assert result.exit_code == 0, f"{line}\n{result.output}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_resolve(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{target.name} has no heading for #{anchor}"
 
 
 def test_every_page_is_listed_in_the_readme():
