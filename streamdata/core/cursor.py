@@ -67,6 +67,7 @@ class Scope:
         self.lane = lane
         self.counts = dict(saved.counts)
         self.unopened = dict(saved.inputs)
+        self.read_ahead: Counts = {}  # beyond what is saved, by an input that the stage does not open itself
         self._open: dict[str, Cursor[Any]] = {}
 
     @contextmanager
@@ -86,7 +87,7 @@ class Scope:
 
     def totals(self) -> Counts:
         inputs: list[Saved | Cursor[Any]] = [*self.unopened.values(), *self._open.values()]
-        return summed(self.counts.items(), *(one.totals().items() for one in inputs))
+        return summed(self.counts.items(), self.read_ahead.items(), *(one.totals().items() for one in inputs))
 
     def count(self, source: int, what: What, amount: float = 1, reason: str = "") -> None:
         if self.lane.counted and amount:

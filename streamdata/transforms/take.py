@@ -1,7 +1,8 @@
 """`take` and `sample`: a selection that is the same in every lane and on every pass."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from streamdata.core.merge import LAST_DUE
 from streamdata.core.options import Options
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
 from streamdata.core.usage import Reach, by_visit
+from streamdata.transforms.selection import selected
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
 
 # Every lane reads the whole selection, so these are smaller than a shuffle's.
@@ -70,19 +72,18 @@ class Take(Transform[Items, Items, TakeState]):
     def run(self, scope: Scope, own: TakeState | None) -> Output[TakeState, Items]:
         lane, own = scope.lane, own or TakeState()
         taken, first_due = own.taken, own.first_due
-        counted = lane.counted and lane.share == 0
-        alone = replace(lane, index=0, count=1, pass_number=0, names=(), open_units=0, counted=counted)
-        alone = replace(alone, selecting=True, discarded=None)
-        with scope.open("input", self.candidates(), alone) as source:
-            while True:
-                yield Anchor(TakeState(taken, first_due))
-                if taken == self.n or (chunk := source.next(self.n - taken)) is None:
-                    break
+        levels = np.zeros(len(lane.origins), dtype=np.int64)
+        for reach in START.reaches(self.input, lane) if lane.level else ():
+            levels[reach.source] = reach.level
+        yield Anchor(own)
+        with closing(selected(scope, self, self.candidates(), self.n - taken)) as chunks:
+            for chunk in chunks:
                 numbers = np.arange(taken, taken + len(chunk))
                 taken += len(chunk)
                 # If the input is the shorter, its own pace holds, so that a shortfall is still spread evenly.
                 due = np.maximum(chunk.tags["due"] * self.input.paced, (numbers + lane.phase) / self.n)
                 span = np.maximum(chunk.tags["span"] * self.input.paced, 1 / self.n)
+                chunk = chunk.retag(level=chunk.tags["level"] + levels[chunk.tags["source"]]) if lane.level else chunk
                 mine = golden_points(numbers) * lane.count // POINTS == lane.share
                 if lane.level < lane.levels_left_over and not lane.selecting:
                     scope.drop(chunk.tags[mine & ~(left := _unused(chunk.tags, scope))], "used_before")
@@ -91,6 +92,7 @@ class Take(Transform[Items, Items, TakeState]):
                     due = (due - (first_due or 0)) / (1 - (first_due or 0))
                 chunk = chunk.retag(due=np.clip(due, 0, LAST_DUE), span=span, group=self.n, index=numbers, copy=0)
                 yield chunk if mine.all() else chunk.pick(np.flatnonzero(mine))
+                yield Anchor(TakeState(taken, first_due))
         if taken < self.n:
             origins = [lane.origins[stage.number] for stage in self.walk() if hasattr(stage, "number")]
             scope.count(lane.origins.index(origins[0]), "shortfall", 1, str(self.n - taken))

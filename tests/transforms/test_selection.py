@@ -119,3 +119,13 @@ def test_a_record_that_is_never_reached_cannot_fail_the_run(web):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_part_pass_cannot_starve_a_lane(web, seed):
     assert ids(web.take(1).multiply(1.5).steps(2, global_batch_size=8).with_seed(seed)) == [0] * 16
+
+
+@pytest.mark.parametrize("select", ["take", "sample"])
+def test_the_lanes_of_a_process_read_a_selection_once(tmp_path, select):
+    write_shards(tmp_path, 3000, files=3)
+    looked_at = []
+    source = sd.source(tmp_path).filter(lambda record: looked_at.append(record["id"]) or True)
+    loader = getattr(source, select)(2400).steps(20, global_batch_size=80, lanes=8).loader(80)
+    assert len({name for batch in loader for name in batch["id"]}) == 1600
+    assert len(looked_at) == len(set(looked_at))
