@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streamdata.core.ragged import Ids, Indices, gather, offsets_of, splice, view_of
+from streamdata.core.ragged import SHORT, Ids, Indices, gather, offsets_of, splice, view_of
 
 Record = dict[str, Any]
 
@@ -113,7 +113,7 @@ class Records(Items):
         return Records(self.tags[start:stop], self.records[start:stop])
 
     def pick(self, indices: Indices) -> "Records":
-        return Records(pick_tags(self.tags, indices), [self.records[i] for i in indices.tolist()])
+        return Records(pick_tags(self.tags, indices), list(map(self.records.__getitem__, indices.tolist())))
 
     @classmethod
     def join(cls, parts: Sequence["Records"]) -> "Records":
@@ -173,8 +173,9 @@ class Documents(Items):
         return Documents(join_tags([p.tags for p in parts]), offsets, tokens, _joined_values(parts))
 
     @classmethod
-    def pool(cls, parts: Sequence["Documents"]) -> "_DocumentPool":
-        return _DocumentPool(parts)
+    def pool(cls, parts: Sequence["Documents"]) -> "Documents | _DocumentPool":
+        short = sum(int(part.offsets[-1]) for part in parts) < SHORT * sum(map(len, parts))
+        return join(parts) if short else _DocumentPool(parts)
 
 
 class _DocumentPool:

@@ -22,11 +22,17 @@ from streamdata.core.stage import Anchor, Stage, State
 from streamdata.core.usage import Reach
 
 # About how large a chunk is. None of these reaches the order.
-CHUNK_ITEMS = 256
+CHUNK_ITEMS = 4096
 CHUNK_BYTES = 1 << 20
+_LEAST_CHUNK_BYTES = 1 << 17
 _MOST_CHUNKS_AHEAD = 3  # each may be a whole pass over a tiny source
 
 C = TypeVar("C", bound=Chunk)
+
+
+def chunk_bytes(lane: Lane) -> int:
+    """Each input of a mix holds a few chunks, so those of a wide one are smaller."""
+    return max(CHUNK_BYTES // max(1, lane.breadth // 2), min(CHUNK_BYTES, _LEAST_CHUNK_BYTES))
 
 
 class Saved(State, frozen=True):
@@ -175,7 +181,8 @@ class Cursor(Generic[C]):
 
     def portion(self, nbytes: int | None = None) -> int:
         """How many of the items ahead make a chunk."""
-        fitting = max(1, len(self.ahead) * (nbytes or 2 * CHUNK_BYTES) // max(1, self.ahead.nbytes))
+        most = 2 * chunk_bytes(self.scope.lane)
+        fitting = max(1, len(self.ahead) * min(nbytes or most, most) // max(1, self.ahead.nbytes))
         return min(CHUNK_ITEMS, fitting, len(self.ahead))
 
     def next(self, limit: int | None = None) -> C | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -76,9 +75,12 @@ class Dense:
 class _RowPool:
     def __init__(self, parts: Sequence[Dense]) -> None:
         fields = by_field([part.fields for part in parts])
-        self._rows = {name: list(map(view_of, chain(*arrays))) for name, arrays in fields.items()}
+        self._flat = {name: [view_of(array.ravel()) for array in arrays] for name, arrays in fields.items()}
+        self._width = width = parts[0].fields["input_ids"].shape[1]
+        self._places = [(owner, row * width) for owner, part in enumerate(parts) for row in range(len(part))]
         self._lengths = np.concatenate([part.lengths for part in parts])
 
     def pick(self, indices: Indices) -> Dense:
-        flat = {name: splice([rows[i] for i in indices.tolist()]) for name, rows in self._rows.items()}
-        return Dense({name: array.reshape(len(indices), -1) for name, array in flat.items()}, self._lengths[indices])
+        places, width = [self._places[i] for i in indices.tolist()], self._width
+        flat = {name: splice([own[i][at : at + width] for i, at in places]) for name, own in self._flat.items()}
+        return Dense({name: array.reshape(-1, width) for name, array in flat.items()}, self._lengths[indices])

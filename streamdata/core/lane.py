@@ -56,6 +56,7 @@ class Lane:
     levels_left_over: int = 0  # so many first passes give only what an earlier run has left, which may be nothing
     selecting: bool = False  # below `take` or `sample`, which choose among all records, used or not
     names: tuple[str, ...] = ()  # of the interleave inputs that lead here
+    breadth: int = 1  # how many inputs the mixes have that it runs in
     open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
     columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
     counted: bool = True  # False where another lane reads, and counts, the very same records

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamdata.core.chunks import Items, pool
-from streamdata.core.cursor import CHUNK_BYTES, Cursor, Scope
+from streamdata.core.cursor import Cursor, Scope, chunk_bytes
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
 from streamdata.core.stage import Anchor, Output, Stage
@@ -38,7 +38,7 @@ def take_in_order(cursors: Sequence[Cursor[Items]], inputs: Indices) -> Items:
 
 
 def look_ahead(cursor: Cursor[Items], among: int) -> Items | None:
-    return cursor.look_ahead(max(CHUNK_BYTES // among, CHUNK_BYTES // 8))
+    return cursor.look_ahead(chunk_bytes(cursor.scope.lane) // min(among, 8))
 
 
 def merge(scope: Scope, inputs: Mapping[str, tuple[Stage[Items], Lane]]) -> Output[None, Items]:

@@ -27,6 +27,7 @@ def settle_in(seed: int) -> None:
         torch.set_num_threads(1)  # a thread pool does not survive a fork
         torch.default_generator.manual_seed(seed)
     gc.freeze()  # or the collector would touch, and so copy, every object of the parent
+    gc.set_threshold(50_000)  # records are made and dropped by the thousand, and hold no cycles
 
 
 def portable(error: Exception) -> Exception:

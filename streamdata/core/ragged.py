@@ -1,6 +1,7 @@
 """Many sequences held as one flat array with offsets."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Indices = NDArray[np.int64]
 Ids = NDArray[np.int32]
+
+SHORT = 96  # below this mean length, index arrays cost less than a slice for each sequence
 
 
 def offsets_of(lengths: ArrayLike) -> Indices:
@@ -29,5 +32,21 @@ def view_of(ids: ArrayLike, dtype: DTypeLike = np.int32) -> memoryview:
 
 def gather(flat: NDArray[Any], starts: Indices, stops: Indices) -> NDArray[Any]:
     """The slices `flat[start:stop]`, end to end."""
+    if (edges := offsets_of(stops - starts))[-1] < SHORT * len(starts):
+        return flat[np.repeat(starts - edges[:-1], stops - starts) + np.arange(edges[-1])]
     view = view_of(flat, flat.dtype)
     return splice([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)], flat.dtype)
+
+
+def inserted(ids: Ids, places: Indices, tokens: Sequence[int]) -> Ids:
+    """`ids` with `tokens` before each of these places, which are in order."""
+    if len(ids) < SHORT * len(places):
+        added = (places + len(tokens) * np.arange(len(places)))[:, None] + np.arange(len(tokens))
+        result, kept = np.empty(len(ids) + added.size, np.int32), np.ones(len(ids) + added.size, dtype=bool)
+        result[added], kept[added] = tokens, False
+        result[kept] = ids
+        return result
+    view, cuts = view_of(ids), [0, *places.tolist(), len(ids)]
+    parts = [view_of(tokens)] * (2 * len(cuts) - 3)
+    parts[::2] = [view[start:stop] for start, stop in pairwise(cuts)]
+    return splice(parts)

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from streamdata.core.chunks import TAG, Chunk, Documents, Items, Rows, Tags, join, join_tags
 from streamdata.core.counts import Count, Counts, FrozenCounts, summed
-from streamdata.core.cursor import CHUNK_ITEMS, START, Cursor, Saved
+from streamdata.core.cursor import START, Cursor, Saved
 from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
@@ -120,7 +120,7 @@ class LaneRunner:
     def tidy_state(self) -> LaneState:
         return structs.replace(self.state.tidied(self._root, self._lane), reaches=())
 
-    def skip_to(self, row: int | None, most: int = CHUNK_ITEMS) -> Iterator[Trail]:
+    def skip_to(self, row: int | None, most: int = 256) -> Iterator[Trail]:
         """Discard the lane's rows before this one, or all of them, `most` at a time."""
         while (row is None or self.state.row < row) and self._cursor.peek() is not None:
             yield self.read(most if row is None else min(row - self.state.row, most))[1]

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable
 from functools import cache
 from importlib import resources
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ import psutil
 from streamdata.core.errors import first_line
 from streamdata.core.log import logger
 from streamdata.core.per_process import PerProcess
+from streamdata.core.ragged import offsets_of, splice
 from streamdata.tokenization.added_tokens import depends_on_normalizer, doubtful_added_tokens
 from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded
 from streamdata.tokenization.definition import steps_of
@@ -33,6 +35,8 @@ SETTLING_CHARACTERS = 8 << 20
 
 _FIRST_UNASSIGNED = 0x378
 _CHECKED_AT_ONCE = 1 << 20
+_FEW_TEXTS = 64  # fewer cost less one by one than the array that a batch comes in
+_MEASURED_EVERY = 1 << 16  # characters
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -44,6 +48,9 @@ class Engine(NamedTuple):
 
 
 def _gigatoken_encode(instance: Any, texts: list[str]) -> Encoded:
+    if len(texts) <= _FEW_TEXTS:
+        parts = [instance.encode(text) for text in texts]
+        return Encoded(splice([part.data for part in parts]), offsets_of(list(map(len, parts))))
     layout = instance.encode_batch(texts, parallel=False).layout  # its pool does not survive a fork
     return Encoded(np.asarray(layout.content.data).view(np.int32), np.asarray(layout.offsets.data, dtype=np.int64))
 
@@ -73,9 +80,11 @@ class _Instance:
         """How much the process has grown under this instance, now that it has encoded these too."""
         if self._process.pid != os.getpid():
             self._process, self._characters = psutil.Process(), 0
+        before, self._characters = self._characters, self._characters + sum(map(len, texts))
+        if before // _MEASURED_EVERY == self._characters // _MEASURED_EVERY:
+            return 0
         memory = self._process.memory_info().rss
-        self._settled = memory if self._characters < SETTLING_CHARACTERS else min(self._settled, memory)
-        self._characters += sum(map(len, texts))
+        self._settled = memory if before < SETTLING_CHARACTERS else min(self._settled, memory)
         return memory - self._settled
 
 
@@ -137,6 +146,9 @@ class Accelerated:
 
     def _odd_unicode(self, texts: list[str]) -> list[int]:
         """The libraries' Unicode tables differ in newer characters, and in how they normalize."""
+        others = list(filterfalse(str.isascii, texts))
+        if not others or (sum(map(len, others)) <= _CHECKED_AT_ONCE and self._safe("\n".join(others))):
+            return []
         return [i for i, text in enumerate(texts) if not text.isascii() and not self._safe(text)]
 
     def _safe(self, text: str) -> bool:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from streamdata.core.errors import ConfigError
-from streamdata.core.ragged import Ids, Indices, offsets_of, splice, view_of
+from streamdata.core.ragged import Ids, Indices, inserted, offsets_of, splice, view_of
 
 Span = tuple[int, int]
 
@@ -187,8 +187,5 @@ def wrap(encoded: Encoded, prefix: Sequence[int], *suffixes: Sequence[int]) -> E
         present = np.diff(offsets) >= len(tokens)
         for place, token in enumerate(tokens, 0 if at_start else -len(tokens)):
             present[present] = ids[edges[present] + place] == token
-        view, cuts = view_of(ids), [0, *edges[~present].tolist(), len(ids)]
-        parts = [view_of(tokens)] * (2 * len(cuts) - 3)
-        parts[::2] = [view[start:stop] for start, stop in pairwise(cuts)]
-        encoded = Encoded(splice(parts), offsets + offsets_of(~present * len(tokens)))
+        encoded = Encoded(inserted(ids, edges[~present], tokens), offsets + offsets_of(~present * len(tokens)))
     return encoded

@@ -18,8 +18,7 @@ def with_column(later: frozenset[str] | None, *columns: str) -> frozenset[str] |
 def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[str]]:
     """The records whose `column` is text, and those texts. Any other is a bad record."""
     texts = [record.get(column) for record in chunk.records]
-    good = [i for i, text in enumerate(texts) if isinstance(text, str)]
-    if len(good) == len(texts):
+    if set(map(type, texts)) <= {str}:
         return chunk, texts  # type: ignore[return-value]
     for tag, record, text in zip(chunk.tags, chunk.records, texts, strict=True):
         if column not in record:
@@ -27,6 +26,7 @@ def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[s
         elif not isinstance(text, str):
             found = "null" if text is None else f"{text!r:.60}"
             scope.reject(tag, "not_text", f"its '{column}' is {found}, not text. Mend it, or filter it out.")
+    good = [i for i, text in enumerate(texts) if isinstance(text, str)]
     return chunk.pick(np.array(good, dtype=np.int64)), [chunk.records[i][column] for i in good]
 
 

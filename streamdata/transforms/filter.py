@@ -194,6 +194,10 @@ class Filter(PerItem[Records, Records]):
         return with_column(later, *fields, *([self.options.column] if any(self._text_rules()) else []))
 
     def _text_rules(self) -> Iterator[tuple[str, Callable[[list[str]], NDArray[np.bool_]]]]:
+        if (least := self.options.min_chars) is not None:
+            yield "min_chars", lambda texts: np.fromiter(map(len, texts), np.int64, len(texts)) >= least
+        if (most := self.options.max_chars) is not None:
+            yield "max_chars", lambda texts: np.fromiter(map(len, texts), np.int64, len(texts)) <= most
         for reason, passes in self._rules_for_one_text():
             yield reason, partial(_each, passes)
         if (times := self.options.max_repeats) is not None:
@@ -201,10 +205,6 @@ class Filter(PerItem[Records, Records]):
 
     def _rules_for_one_text(self) -> Iterator[tuple[str, Callable[[str], Any]]]:
         rules, script = self.options, self.options.script or ""
-        if (least := rules.min_chars) is not None:
-            yield "min_chars", lambda text: len(text) >= least
-        if (most := rules.max_chars) is not None:
-            yield "max_chars", lambda text: len(text) <= most
         if (least_share := rules.min_script_ratio) is not None:
             yield "min_script_ratio", lambda text: share_of_script(text, script) >= least_share
         if (most_share := rules.max_script_ratio) is not None:

@@ -80,7 +80,8 @@ class Interleave(Stage[Items, Any]):
 
     def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
         """An input's name keys its randomness. Naming a lone input changes nothing."""
-        return replace(lane, names=(*lane.names, name)) if len(self.names) > 1 else lane
+        names = (*lane.names, name) if len(self.names) > 1 else lane.names
+        return replace(lane, names=names, breadth=lane.breadth * len(self.names))
 
     def run(self, scope: Scope, own: Any) -> Output[Any, Items]:
         return merge(scope, {name: (stage, self.lane_for(name, scope.lane)) for name, stage in self.inputs.items()})

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from streamdata.core.chaining import transform
 from streamdata.core.chunks import Items, join_tags, pool
-from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope
+from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope, chunk_bytes
 from streamdata.core.keyed import permutation
 from streamdata.core.lane import Lane
 from streamdata.core.options import Options
@@ -56,10 +56,14 @@ class Shuffle(Transform[Items, Items, WindowState]):
     def lane_for(self, name: str, lane: Lane, own: WindowState | None) -> Lane:
         return replace(lane, open_units=max(LEAST_OPEN_UNITS, self.open_units // lane.count))
 
+    def window(self, lane: Lane) -> tuple[int, int]:
+        """The most records and bytes in one."""
+        options, sharers = self.options, lane.count * self.parts
+        items = max(options.buffer // sharers, min(options.buffer, LEAST_WINDOW))
+        return items, max(options.max_bytes // sharers, min(options.max_bytes, LEAST_WINDOW_BYTES))
+
     def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Items]:
-        lane, options = scope.lane, self.options
-        items = max(options.buffer // (lane.count * self.parts), min(options.buffer, LEAST_WINDOW))
-        nbytes = max(options.max_bytes // (lane.count * self.parts), min(options.max_bytes, LEAST_WINDOW_BYTES))
+        lane, (items, nbytes) = scope.lane, self.window(scope.lane)
         with scope.open("input", self.input, self.lane_for("input", lane, own)) as source:
             for number in count(own.window if own else 0):
                 yield Anchor(WindowState(number))
@@ -67,9 +71,10 @@ class Shuffle(Transform[Items, Items, WindowState]):
                     return
                 window, tags = pool(parts), join_tags([part.tags for part in parts])
                 order = permutation(lane.key(self.name, self.ordinal, number), len(tags))
-                for start in range(0, len(tags), CHUNK_ITEMS):
+                size = -(-len(tags) // max(-(-len(tags) // CHUNK_ITEMS), round(tags["size"].sum() / chunk_bytes(lane))))
+                for start in range(0, len(tags), size):
                     # The due times stay where they were, so that an interleave further on keeps its pace.
-                    slots, chosen = tags[start : start + CHUNK_ITEMS], order[start : start + CHUNK_ITEMS]
+                    slots, chosen = tags[start : start + size], order[start : start + size]
                     yield window.pick(chosen).retag(due=slots["due"], span=slots["span"])
                 del window, parts
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from streamdata.sources.formats.base import BARE_VALUE, Decoded, Fault
 MAX_NESTING = 200
 
 _quick = msgspec.json.Decoder().decode
+_flat = msgspec.json.Decoder(dict[str, str | int | float | bool | None]).decode
 _CONTAINERS = frozenset({list, dict})
 
 TOO_DEEP = Fault("too_deep", f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
@@ -27,6 +29,8 @@ def not_utf8(error: UnicodeDecodeError) -> Fault:
 
 
 def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading: str = "") -> Decoded:
+    with suppress(ValueError, msgspec.MsgspecError):  # most data is flat, and needs none of the checks below
+        return Decoded(list(map(_flat, texts)), {})
     records: list[Any] = []
     faults: dict[int, Fault] = {}
     for position, text in enumerate(texts):

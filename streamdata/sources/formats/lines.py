@@ -17,6 +17,7 @@ UNIT_BYTES = 1 << 20
 _OVERSHOOT_BYTES = 1 << 14  # asked for with the range, as the last line nearly always ends within it
 _MOST_COUNTED_BYTES = 1 << 30
 _ONLY_A_MARK = (*(codecs.BOM_UTF8 + end for end in (b"", b"\n", b"\r\n")), b"\x1a")
+_LONGEST_MARK = max(map(len, _ONLY_A_MARK))
 
 LineDecoder = Callable[[list[bytes]], Decoded]
 
@@ -59,7 +60,9 @@ def numbered_lines(content: Content, options: SourceOptions) -> Iterator[tuple[i
 
 
 def _parcel(lines: list[bytes], starts: Indices, total: int, places: Indices, decode: LineDecoder) -> Parcel:
-    filled = np.array([i for i, line in enumerate(lines) if not (line.isspace() or line in _ONLY_A_MARK)], np.int64)
+    filled = np.arange(len(lines))
+    if any(map(bytes.isspace, lines)) or min(map(len, lines), default=0) <= _LONGEST_MARK:
+        filled = filled[[not (line.isspace() or line in _ONLY_A_MARK) for line in lines]] if lines else filled
     sizes = starts[filled + 1] - starts[filled]
     return Parcel(starts[filled], sizes, total, places[filled], lambda wanted: decode(take_out(lines, filled[wanted])))
 
