@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -48,12 +49,28 @@ def check(
         f"Experiment {e['name']}: {e['insertions']:,} insertions, {e['mode']}" for e in report.get("experiments", ())
     ]
     if layout := report.get("layout"):
-        remedy = f"lanes={layout['lanes_without_repeats']} would not" if run else "a run with steps need not"
-        cost = "no work is done twice"
-        if layout["times_read"] > 1:
-            cost = f"the data is read and tokenized {layout['times_read']} times over ({remedy})"
-        lines.append(f"On {layout['world_size']} ranks: each runs {layout['lanes_per_rank']} lane(s), and {cost}")
+        lines += _costs(layout, has_length=bool(run))
     show(_tree(config, report["pipeline"]), "", *lines, styled("The config is valid.", "green"))
+
+
+def _costs(layout: dict[str, Any], *, has_length: bool) -> list[str]:
+    repeats, advice = layout["times_read"] > 1, layout["recommended"]
+    remedy = f"relay or lanes={layout['lanes_without_repeats']} would not" if has_length else "relay would not"
+    cost = f"the data is read and tokenized {layout['times_read']} times over ({remedy})"
+
+    def both(key: str, shown: Callable[[int], str]) -> str:
+        return shown(layout[key]) + f" ({shown(layout[f'{key}_with_relay'])} with relay)" * repeats
+
+    lines = [
+        f"On {layout['world_size']} ranks: each runs {layout['lanes_per_rank']} lane(s), "
+        f"and {cost if repeats else 'no work is done twice'}",
+        f"  Memory: roughly {both('memory_bytes', in_bytes)} on a rank, beside Python and torch",
+    ]
+    if layout["listing_requests"]:
+        requests = both("requests_per_pass", "{:,}".format)
+        lines.append(f"  Requests: about {requests} for one pass, and {layout['listing_requests']:,} to list the files")
+    settings = [f"lanes={advice['lanes']}"] * has_length + ["loader(relay=True)"] * advice["relay"]
+    return lines + [f"  For a new run of this size, use {' and '.join(settings)}"] * bool(settings)
 
 
 def _length(run: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Which records a lane has used: all before its readers' anchors, and beyond those the ones that are marked."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamdata.core.chunks import Tags
-from streamdata.core.keyed import draw
-from streamdata.core.ragged import Indices
+from streamdata.core.ragged import Indices, offsets_of
 
 WHOLE_FILE = 1 << 40  # what a tag's `portion` is out of
 _PIECE_BITS = _TURN_BITS = 28
+_ODD_NUMBERS = np.array([0x5851F42D4C957F2D, 0x2545F4914F6CDD1D])  # to make one key of three
 
 
 def visit_number(reader: int, piece: int, turn: int) -> int:
@@ -56,6 +57,14 @@ class Marks(Struct, frozen=True, array_like=True):
     def number(self) -> int:
         return int.from_bytes(self.bits, "little")
 
+    def counted_from(self, start: int) -> int:
+        return self.number << self.start - start if start <= self.start else self.number >> start - self.start
+
+    def joined(self, other: "Marks") -> "Marks":
+        start = min(self.start, other.start)
+        both = self.holding(start, self.counted_from(start) | other.counted_from(start))
+        return replace(both, count=self.count + other.count, portion=self.portion + other.portion)
+
     def holding(self, start: int, number: int) -> "Marks":
         return replace(self, start=start, bits=number.to_bytes((number.bit_length() + 7) // 8, "little"))
 
@@ -67,40 +76,45 @@ class Marks(Struct, frozen=True, array_like=True):
 Marked = dict[tuple[int, int, int], Marks]  # by source, level and visit; never changed in place
 
 
+def _grouped(tags: Tags) -> tuple[Indices, Indices, list[tuple[int, int, int]]]:
+    """An order in which each visit's records lie together, where each group begins, and its key."""
+    mixed = tags["visit"] + tags["level"] * _ODD_NUMBERS[0] + tags["source"] * _ODD_NUMBERS[1]
+    order = mixed.argsort()
+    mixed = mixed[order]
+    begins = np.append(0, (mixed[1:] != mixed[:-1]).nonzero()[0] + 1)[: len(tags)]
+    columns = (tags[name][order[begins]].tolist() for name in ("source", "level", "visit"))
+    return order, begins, list(zip(*columns, strict=True))
+
+
 def by_visit(tags: Tags) -> Iterator[tuple[tuple[int, int, int], Indices]]:
     """The places in `tags` of each visit's records."""
-    keys = draw(draw(tags["source"].astype(np.uint64), tags["level"].astype(np.uint64)), tags["visit"])
-    order = np.argsort(keys)
-    for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(tags) else ():
-        first = tags[places[0]]
-        yield (int(first["source"]), int(first["level"]), int(first["visit"])), places
+    order, begins, keys = _grouped(tags)
+    return zip(keys, np.split(order, begins[1:]), strict=False)
 
 
-def _as_bits(records: Indices, start: int) -> int:
-    flags = np.zeros(int(records.max(initial=start)) - start + 1, dtype=bool)
-    flags[records - start] = True
-    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+def marks_of(tags: Tags) -> Marked:
+    if not len(tags):
+        return {}
+    order, begins, keys = _grouped(tags)
+    records, counts = tags["record"][order], np.append(begins[1:], len(tags)) - begins
+    starts = np.minimum.reduceat(records, begins)
+    edges = offsets_of((np.maximum.reduceat(records, begins) - starts) // 8 + 1)
+    flags = np.zeros(8 * edges[-1], dtype=bool)
+    flags[records + (8 * edges[:-1] - starts).repeat(counts)] = True
+    bits = np.packbits(flags, bitorder="little").tobytes()
+    files, units = (tags[name][order[begins]].tolist() for name in ("file", "unit"))
+    parts = (bits[start:stop] for start, stop in pairwise(edges.tolist()))
+    portions = np.add.reduceat(tags["portion"][order], begins).tolist()
+    return dict(zip(keys, map(Marks, files, units, starts.tolist(), parts, counts.tolist(), portions), strict=True))
 
 
 def with_marks(marked: Marked, tags: Tags) -> Marked:
-    marked, records, portions = dict(marked), tags["record"], tags["portion"]
-    for key, places in by_visit(tags):
-        own, first = records[places], tags[places[0]]
-        least = int(own.min())
-        old = marked.get(key) or Marks(int(first["file"]), int(first["unit"]), least, b"", 0, 0)
-        start = min(least, old.start)
-        marks = old.holding(start, old.number << old.start - start | _as_bits(own, least) << least - start)
-        marked[key] = replace(marks, count=old.count + len(own), portion=old.portion + int(portions[places].sum()))
-    return marked
+    return marked | {key: new.joined(marked[key]) if key in marked else new for key, new in marks_of(tags).items()}
 
 
 def without_marks(marked: Marked, tags: Tags) -> Marked:
-    marked = dict(marked)
-    for key, places in by_visit(tags) if marked else ():
-        if old := marked.get(key):
-            own = tags["record"][places]
-            marked[key] = old.holding(old.start, old.number & ~_as_bits(own[old.hold(own)], old.start))
-    return marked
+    found = ((key, marked[key], new) for key, new in (marks_of(tags) if marked else {}).items() if key in marked)
+    return marked | {key: old.holding(old.start, old.number & ~new.counted_from(old.start)) for key, old, new in found}
 
 
 def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:
@@ -112,7 +126,7 @@ def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:
             if (stand := reach.readers.get(reader)) is None or visit < (at := visit_number(reader, *stand[:2])):
                 continue
             if visit == at and stand.record > marks.start:
-                marks = marks.holding(stand.record, marks.number >> stand.record - marks.start)
+                marks = marks.holding(stand.record, marks.counted_from(stand.record))
         if level >= reach.level - reach.kept_levels:
             kept[source, level, visit] = marks
     return kept

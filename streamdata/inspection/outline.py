@@ -1,6 +1,5 @@
 """`check`: a run's stages and sizes, and what a world size would cost."""
 
-import math
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 from streamdata.core.errors import DataError
 from streamdata.core.log import warn
 from streamdata.core.stage import Stage
+from streamdata.inspection.scaling import prediction
 from streamdata.inspection.statistics import statistics
-from streamdata.runtime.lanes.sharding import Shard, check_batch, repeated_work
 from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneRunner
@@ -19,14 +18,16 @@ from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.source import Source
 
 _SAMPLED_DOCUMENTS, _SAMPLED_LANES = 4096, 8
+_USUAL_RECORD_BYTES = 4096
 
 
 def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
     counted = read or not isinstance(run.length, Epochs)
     run.prepare() if counted else run.list_files()
+    sizes = np.zeros(0)
     if read:
         with closing(LaneRunner(run.program.root, run.lane(0))) as runner:
-            runner.read(1)
+            sizes = runner.read(1)[1].deliveries.tags["size"]
     report: dict[str, Any] = {
         "seed": run.seed,
         "pipeline": _branch(run.root, iter(run.program.sources)),
@@ -55,13 +56,7 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
             for one, count in zip(run.experiments, counts, strict=True)
         ]
     if world_size is not None:
-        check_batch(run, world_size)
-        report["layout"] = {
-            "world_size": world_size,
-            "lanes_per_rank": len(Shard(world_size=world_size).lanes(run.lanes)),
-            "times_read": repeated_work(run.lanes, world_size),
-            "lanes_without_repeats": math.lcm(run.lanes, world_size) if run.length else None,
-        }
+        report["layout"] = prediction(run, world_size, float(sizes.mean()) if len(sizes) else _USUAL_RECORD_BYTES)
     return report
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # The engines' word caches never shrink and tell nothing of their size, so an instance is replaced when the process
 # has grown by this much under it. The growth under its first calls is mostly the shuffle windows, and does not count.
-CACHE_BYTES = 48 << 20
+CACHE_BYTES = 96 << 20
 SETTLING_CHARACTERS = 8 << 20
 
 _FIRST_UNASSIGNED = 0x378

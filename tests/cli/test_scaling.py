@@ -1,0 +1,31 @@
+"""`check` and `stats` say what a run will cost before it starts."""
+
+import pytest
+
+from tests.support.data import write_jsonl
+
+
+@pytest.mark.parametrize(
+    ("ranks", "times", "lanes", "relay"),
+    [(2, 1, 8, False), (6, 3, 12, False), (64, 8, 64, False), (512, 64, 64, True), (4096, 512, 128, True)],
+)
+def test_lanes_are_recommended_for_a_world_size(project, cli, ranks, times, lanes, relay):
+    settings = ["--set=training.global_batch_size=12288", "--set=training.lanes=8", f"--world-size={ranks}"]
+    layout = cli("check", "control.yaml", *settings, "--json")["layout"]
+    assert (layout["times_read"], layout["recommended"]) == (times, {"lanes": lanes, "relay": relay})
+    assert layout["memory_bytes"] >= layout["memory_bytes_with_relay"] > 0
+    assert f"use lanes={lanes}" in cli("check", "control.yaml", *settings)
+
+
+def test_uneven_lanes_are_told_and_epochs_is_named(tmp_path, cli):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "." * (8 if n < 8000 else 200)} for n in range(10_000)])
+    (config := tmp_path / "run.yaml").write_text(
+        "sources: {a: {path: a.jsonl}}\ntransforms: [tokenize: bytes, pad: 256]\n"
+        "training: {num_steps: 99, global_batch_size: 64, lanes: 64}\n"
+    )
+    for command in ("check", "stats"):
+        lanes = cli(command, config, "--json")["lanes"]
+        assert lanes["most_rows"] / lanes["fewest_rows"] == pytest.approx(213 / 21, rel=0.1)
+        assert "use epochs" in cli(command, config)
+    sampled = cli("stats", config, "--lanes", 16, "--json")
+    assert sampled["estimated"] and sampled["sources"]["a"]["delivered"] == pytest.approx(10_000, rel=0.15)
