@@ -55,11 +55,11 @@ def check(
 
 def _costs(layout: dict[str, Any], *, has_length: bool) -> list[str]:
     repeats, advice = layout["times_read"] > 1, layout["recommended"]
-    remedy = f"relay or lanes={layout['lanes_without_repeats']} would not" if has_length else "relay would not"
-    cost = f"the data is read and tokenized {layout['times_read']} times over ({remedy})"
+    remedy = f" (lanes={layout['lanes_without_repeats']} would not)" * has_length
+    cost = f"the data is read and tokenized {layout['times_read']} times over{remedy}, or once with relay"
 
     def both(key: str, shown: Callable[[int], str]) -> str:
-        return shown(layout[key]) + f" ({shown(layout[f'{key}_with_relay'])} with relay)" * repeats
+        return shown(layout[key]) + (f" ({shown(layout[f'{key}_with_relay'])} with relay)" if repeats else "")
 
     lines = [
         f"On {layout['world_size']} ranks: each runs {layout['lanes_per_rank']} lane(s), "

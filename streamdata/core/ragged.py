@@ -33,7 +33,7 @@ def view_of(ids: ArrayLike, dtype: DTypeLike = np.int32) -> memoryview:
 def gather(flat: NDArray[Any], starts: Indices, stops: Indices) -> NDArray[Any]:
     """The slices `flat[start:stop]`, end to end."""
     if (edges := offsets_of(stops - starts))[-1] < SHORT * len(starts):
-        return flat[np.repeat(starts - edges[:-1], stops - starts) + np.arange(edges[-1])]
+        return np.asarray(flat.take(np.repeat(starts - edges[:-1], stops - starts) + np.arange(edges[-1])))
     view = view_of(flat, flat.dtype)
     return splice([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)], flat.dtype)
 

@@ -36,7 +36,6 @@ SETTLING_CHARACTERS = 8 << 20
 _FIRST_UNASSIGNED = 0x378
 _CHECKED_AT_ONCE = 1 << 20
 _FEW_TEXTS = 64  # fewer cost less one by one than the array that a batch comes in
-_MEASURED_EVERY = 1 << 16  # characters
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -80,11 +79,9 @@ class _Instance:
         """How much the process has grown under this instance, now that it has encoded these too."""
         if self._process.pid != os.getpid():
             self._process, self._characters = psutil.Process(), 0
-        before, self._characters = self._characters, self._characters + sum(map(len, texts))
-        if before // _MEASURED_EVERY == self._characters // _MEASURED_EVERY:
-            return 0
         memory = self._process.memory_info().rss
-        self._settled = memory if before < SETTLING_CHARACTERS else min(self._settled, memory)
+        self._settled = memory if self._characters < SETTLING_CHARACTERS else min(self._settled, memory)
+        self._characters += sum(map(len, texts))
         return memory - self._settled
 
 

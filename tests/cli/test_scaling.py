@@ -2,7 +2,9 @@
 
 import pytest
 
+import streamdata as sd
 from tests.support.data import write_jsonl
+from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize(
@@ -18,14 +20,28 @@ def test_lanes_are_recommended_for_a_world_size(project, cli, ranks, times, lane
 
 
 def test_uneven_lanes_are_told_and_epochs_is_named(tmp_path, cli):
-    write_jsonl(tmp_path / "a.jsonl", [{"text": "." * (8 if n < 8000 else 200)} for n in range(10_000)])
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "." * (160 if n < 8000 else 4000)} for n in range(10_000)])
     (config := tmp_path / "run.yaml").write_text(
-        "sources: {a: {path: a.jsonl}}\ntransforms: [tokenize: bytes, pad: 256]\n"
+        "sources: {a: {path: a.jsonl}}\ntransforms: [tokenize: bytes, pad: 4096]\n"
         "training: {num_steps: 99, global_batch_size: 64, lanes: 64}\n"
     )
     for command in ("check", "stats"):
         lanes = cli(command, config, "--json")["lanes"]
-        assert lanes["most_rows"] / lanes["fewest_rows"] == pytest.approx(213 / 21, rel=0.1)
+        assert lanes["most_rows"] / lanes["fewest_rows"] == pytest.approx(4013 / 173, rel=0.1)
         assert "use epochs" in cli(command, config)
     sampled = cli("stats", config, "--lanes", 16, "--json")
     assert sampled["estimated"] and sampled["sources"]["a"]["delivered"] == pytest.approx(10_000, rel=0.15)
+
+
+@pytest.mark.parametrize("transforms", ["[]", "[shuffle]"])
+def test_the_predicted_requests_are_near_those_that_a_pass_makes(tmp_path, s3, cli, transforms):
+    for part in range(2):
+        write_jsonl(tmp_path / "web" / f"{part}.jsonl", [{"text": f"{n:04000}"} for n in range(4000)])
+    with Proxy(s3.endpoint) as proxy:
+        source = f"{{path: '{s3.upload(tmp_path / 'web')}', storage_options: {{endpoint_url: '{proxy.url}'}}}}"
+        (config := tmp_path / "run.yaml").write_text(f"sources: {{web: {source}}}\ntransforms: {transforms}\n")
+        layout, stream = cli("check", config, "--world-size=4", "--json")["layout"], sd.from_config(config)
+        proxy.reset()
+        assert len(list(stream)) == 8000
+        assert layout["requests_per_pass_with_relay"] == pytest.approx(len(proxy.log), rel=0.35)
+        assert layout["requests_per_pass"] == 4 * layout["requests_per_pass_with_relay"]
