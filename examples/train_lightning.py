@@ -44,7 +44,7 @@ def main() -> None:
     trainer = lightning.Trainer(
         devices=args.devices,
         max_epochs=1,
-        accumulate_grad_batches=stream.shard(0, args.devices).loader(args.batch_size).batches_per_step,
+        accumulate_grad_batches=stream.shard(0, 1).loader(args.batch_size * args.devices).batches_per_step,
         callbacks=ModelCheckpoint(args.out, "{step}", every_n_train_steps=args.save_every, save_top_k=-1),
         logger=False,
     )

@@ -34,7 +34,8 @@ def main() -> None:
         use_cpu=not torch.cuda.is_available(),
         disable_tqdm=True,
     )
-    settings.gradient_accumulation_steps = stream.loader(settings.train_batch_size).batches_per_step
+    rows_at_once = settings.train_batch_size * settings.world_size
+    settings.gradient_accumulation_steps = stream.shard(0, 1).loader(rows_at_once).batches_per_step
     trainer = sd.Trainer(
         tiny_model(args.vocab_size), settings, train_dataset=stream, loader_options={"audit": args.out / "audit"}
     )

@@ -1,6 +1,6 @@
 """Both stages of the Korean medical recipe on a tiny model: continued pretraining, then fine-tuning on conversations.
 
-Runs offline on a CPU. Usage: python examples/two_stage.py [--steps N] [--out FOLDER]
+Runs offline on a CPU. Usage: python examples/two_stage.py [--steps N] [--epochs N] [--out FOLDER]
 """
 
 import argparse
@@ -29,7 +29,7 @@ def tiny_gemma(tokenizer: transformers.PreTrainedTokenizerBase) -> transformers.
     return transformers.GemmaForCausalLM(config)
 
 
-def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, steps: int, out: Path) -> None:
+def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, held: sd.Stream, out: Path) -> None:
     arguments = transformers.TrainingArguments(
         out / name,
         per_device_train_batch_size=BATCH_SIZE,
@@ -39,14 +39,7 @@ def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, ste
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    trainer = sd.Trainer(
-        model,
-        arguments,
-        train_dataset=stream.steps(
-            steps, global_batch_size=BATCH_SIZE, lanes=1
-        ),  # the samples are too few to share out
-        eval_dataset=stream.validation(),
-    )
+    trainer = sd.Trainer(model, arguments, train_dataset=stream, eval_dataset=held)
     trainer.remove_callback(transformers.PrinterCallback)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
@@ -55,7 +48,8 @@ def train(name: str, model: transformers.PreTrainedModel, stream: sd.Stream, ste
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60, help="of each stage")
+    parser.add_argument("--steps", type=int, default=60, help="of pretraining")
+    parser.add_argument("--epochs", type=float, default=3, help="of fine-tuning")
     parser.add_argument("--out", type=Path, default=Path("runs/two_stage"))
     options = parser.parse_args(argv)
 
@@ -65,10 +59,12 @@ def main(argv: list[str] | None = None) -> None:
     model = tiny_gemma(tokenizer)
 
     text = sd.from_config(ROOT / "configs/korean_medical_pretrain.yaml", ["transforms.pack=128"])
-    train("pretraining", model, text, options.steps, options.out)
+    stream = text.steps(options.steps, global_batch_size=BATCH_SIZE, lanes=1)  # the samples are too few to share out
+    train("pretraining", model, stream, text.validation(), options.out)
 
     conversations = sd.from_config(ROOT / "configs/korean_medical_sft.yaml")
-    train("fine-tuning", model, conversations, options.steps, options.out)
+    stream = conversations.epochs(options.epochs, global_batch_size=BATCH_SIZE)
+    train("fine-tuning", model, stream, conversations.validation(), options.out)
 
     model.save_pretrained(options.out)
     tokenizer.save_pretrained(options.out)

@@ -52,7 +52,7 @@ class StreamDataModule(LightningDataModule):
                 f"A step of the stream is {loader.batches_per_step} batch(es) of {self._batch_size} on each of "
                 f"{self._layout[1]} process(es). Set accumulate_grad_batches={loader.batches_per_step}."
             )
-        if trainer.max_epochs not in (1, *_UNSET_EPOCHS):
+        if trainer.max_epochs not in (1, getattr(stream._run.length, "epochs", 1), *_UNSET_EPOCHS):
             raise ConfigError(
                 f"max_epochs={trainer.max_epochs} would repeat the whole stream, row for row. Remove it, and end the "
                 f"stream with epochs({trainer.max_epochs}, global_batch_size=...)."

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers.utils.generic import is_flash_attention_requested
 
 from streamdata.core.errors import ConfigError
 from streamdata.integrations.batches import Batches, Fields
 from streamdata.integrations.trl_options import is_trl
+from streamdata.runtime.lanes.sharding import repeated_work
 from streamdata.stream import Stream
 
 _Base: Any = object  # stands for the Trainer that the mixin is put before
@@ -20,6 +22,7 @@ def holds_streams(given: Any) -> bool:
 
 class StreamLoaders(_Base):  # type: ignore[misc]
     _own_collator: Any = None
+    _loss_by_source = False
 
     @property
     def _layout(self) -> tuple[int, int]:
@@ -37,6 +40,8 @@ class StreamLoaders(_Base):  # type: ignore[misc]
             "prefetch_factor": self.args.dataloader_prefetch_factor,
             "drop_last": self.args.dataloader_drop_last,
             "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "source_ids": self._loss_by_source,
+            "relay": repeated_work(stream._run.lanes, self._layout[1]) > 1 and self._is_data_parallel_alone(),
             "collate_fn": self._own_collator,
             "padding_free": (isolated and flash) or (separable and getattr(self.args, "padding_free", False)),
         }
@@ -58,6 +63,10 @@ class StreamLoaders(_Base):  # type: ignore[misc]
 
         adapts = separable or trl  # other batches may be of any type
         return Batches(stream.loader(batch_size, **usual | options), stream, adapt if adapts else lambda _: None)
+
+    def _is_data_parallel_alone(self) -> bool:
+        """Whether torch.distributed's default group is the data-parallel one."""
+        return dist.is_initialized() and dist.get_world_size() == self._layout[1]
 
     def _text_config(self) -> Any:
         config = getattr(self.model, "config", None)

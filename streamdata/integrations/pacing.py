@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from streamdata.core.errors import ConfigError
 from streamdata.integrations.batches import Batches
 from streamdata.integrations.loaders import StreamLoaders
+from streamdata.runtime.program.length import Epochs
 from streamdata.stream import Stream
 
 
@@ -24,8 +25,9 @@ class Pace(TrainerCallback):
     def __init__(self, batches: Batches) -> None:
         self.loader, self.timeline = batches.loader, batches.dataset._run.timeline
         self._batches, self.running = batches, batches.run()
-        self.edges = [self.timeline.first_step, cast(int, self.timeline.end_step)]  # the steps between epochs
-        self._epochs = 1.0
+        starts = self.timeline.epoch_starts[:-1] or [self.timeline.first_step]
+        self.edges = [*starts, cast(int, self.timeline.end_step)]  # of the epochs; `steps` is one
+        self._epochs = length.epochs if isinstance(length := batches.dataset._run.length, Epochs) else 1
 
     @property
     def epoch(self) -> int:
@@ -42,7 +44,8 @@ class Pace(TrainerCallback):
             self.loader.seek(self.edges[epoch])
             self.running = self._batches.run()
         end = self.edges[epoch + 1]
-        return [step for step, _ in self.timeline.batch_sizes if self.loader.step < step < end] + [end]
+        changes = [step for step, _ in self.timeline.batch_sizes if step < end]
+        return [step for step in [*changes, end] if step > self.loader.step]
 
 
 class StreamPacing(StreamLoaders):

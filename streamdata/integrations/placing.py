@@ -34,11 +34,8 @@ def for_evaluation(stream: Stream, rank: int, world_size: int) -> Stream:
     return unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail)
 
 
-def is_continued(stream: Stream) -> bool:
-    return False
-
-
 def restore(loader: Loader, stream: Stream, state: Any) -> None:
     """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
-    if not (is_continued(stream) and isinstance(state, dict) and state.get("step") == loader.step):
+    continued = stream._run.continued
+    if not (continued and isinstance(state, dict) and state.get("step", -1) == continued.step):
         loader.load_state_dict(state)

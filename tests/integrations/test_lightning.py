@@ -61,3 +61,19 @@ def test_settings_that_differ_from_the_streams_are_refused(documents):
     with pytest.raises(sd.ConfigError, match=r"Remove it, and end the stream with epochs\(3"):
         fit(data, accumulate_grad_batches=2, max_epochs=3)
     assert len(fit(data, accumulate_grad_batches=2).trained) == 8
+    thrice = documents.take(4).pad(256).epochs(3, global_batch_size=4)
+    assert len(fit(StreamDataModule(thrice, batch_size=4), max_epochs=3).trained) == 12
+
+
+def test_a_larger_batch_is_refused_as_a_schedule_and_works_as_a_continuation(documents, tmp_path):
+    rows = documents.take(24).pad(256)
+    with pytest.raises(sd.ConfigError, match=r"go on with the next in a stream that has continue_from"):
+        fit(StreamDataModule(rows.epochs(1, global_batch_size={0: 4, 2: 8}), batch_size=4))
+    first = fit(StreamDataModule(rows.epochs(1, global_batch_size=4), batch_size=4), max_steps=2)
+    first.trainer.save_checkpoint(saved := tmp_path / "first.ckpt")
+    rest = rows.epochs(1, global_batch_size=8).continue_from(torch.load(saved)["StreamDataModule"]["state"])
+    second = fit(StreamDataModule(rest, batch_size=4), saved, accumulate_grad_batches=2)
+    assert sorted(row[: row.index(256) + 1] for row in first.trained + second.trained) == sorted(
+        rows_of(documents.take(24))
+    )
+    assert second.trainer.global_step == 4

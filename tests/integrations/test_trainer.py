@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import streamdata as sd
-from tests.integrations.tiny import arguments, mean_loss, model, trained_rows, warnings_in
+from tests.integrations.tiny import arguments, mean_loss, model, trained_rows, two_sources, warnings_in
 from tests.support.data import rows_of
 from tests.support.jobs import ROOT, finished, kill, read_until, torchrun
 from tests.support.training import audited_rows, run_in_bucket
@@ -67,12 +67,13 @@ def test_a_damaged_or_missing_state_is_got_over_as_the_errors_say(documents, tmp
         (lambda s: s.steps(2, global_batch_size=8), {}, "takes 4 rows a step .* global_batch_size is 8"),
         (lambda s: s.steps(2, global_batch_size=4), {"max_steps": 3}, "the stream ends after 2"),
         (lambda s: s.steps(2, global_batch_size=4).shard(0, 2), {}, "without shard"),
-        (lambda s: s, {}, "needs the length of the run"),
     ],
 )
 def test_arithmetic_that_differs_from_the_streams_is_refused(documents, tmp_path, finish, changes, message):
     with pytest.raises(sd.ConfigError, match=message):
         sd.Trainer(model(), arguments(tmp_path, **changes), train_dataset=finish(documents.pack(32))).train()
+    mended = documents.pack(32).steps(3, global_batch_size=4)
+    assert sd.Trainer(model(), arguments(tmp_path, **changes), train_dataset=mended).train().global_step == 3
 
 
 def test_the_mixin_serves_trl(documents, tmp_path, gpt2):
@@ -90,12 +91,17 @@ def test_the_mixin_serves_trl(documents, tmp_path, gpt2):
 
 
 def test_evaluation_is_exact_on_two_ranks_and_the_plain_trainer_takes_the_right_steps(documents, tmp_path):
+    sources = two_sources(tmp_path / "mix")
     model().save_pretrained(tmp_path / "model")
     with torchrun(2, ROOT / "tests" / "integrations" / "jobs" / "evaluation.py", tmp_path) as job:
         finished(job)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
     assert first["metrics"]["eval_rows"] == 25
     assert first["metrics"]["eval_loss"] == pytest.approx(mean_loss(model(), list(documents.take(25))), rel=1e-6)
+    for name in ("web", "terms"):
+        expected = pytest.approx(mean_loss(model(), list(sources[name])), rel=1e-6)
+        assert [first["by_source"][f"{key}/{name}"] for key in ("loss", "eval_loss")] == [expected, expected]
+    assert first["relayed"] == [True, True]
     steps = zip(first["seen"], second["seen"], strict=True)
     assert [row for a, b in steps for row in a + b] == rows_of(documents.pack(32).steps(3, global_batch_size=4))
 

@@ -3,6 +3,9 @@
 import torch
 import transformers
 
+import streamdata as sd
+from tests.support.data import write_shards
+
 
 def model():
     torch.manual_seed(0)
@@ -18,7 +21,7 @@ def arguments(folder, kind=transformers.TrainingArguments, **changes):
 def trained_rows(trainer, **options):
     seen = []
     hook = trainer.model.register_forward_pre_hook(
-        lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True
+        lambda network, _, inputs: seen.extend(inputs["input_ids"].tolist() * network.training), with_kwargs=True
     )
     trainer.train(**options)
     hook.remove()
@@ -36,3 +39,10 @@ def mean_loss(network, documents):
 
 def warnings_in(caplog):
     return [record.message for record in caplog.records if record.name == "streamdata"]
+
+
+def two_sources(folder):
+    """Of unequal sizes and lengths, so that a mean of means would show."""
+    write_shards(folder / "web", 19)
+    write_shards(folder / "terms", 6, seed=1, tag="term", longest=3)
+    return {name: sd.source(folder / name).tokenize("bytes") for name in ("web", "terms")}

@@ -1,0 +1,63 @@
+"""Keeps the stream's state in the Trainer's checkpoints, so that a resume replays nothing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from streamdata.core.errors import StateError
+from streamdata.core.log import warn
+from streamdata.integrations.batches import Batches
+from streamdata.integrations.loaders import StreamLoaders
+from streamdata.integrations.placing import restore
+from streamdata.runtime.loading.loader import Loader
+from streamdata.runtime.states.format import STATE_FILE
+
+
+class StreamCheckpoints(StreamLoaders):
+    _loader: Loader | None = None
+    _checkpoint: Path | None = None
+
+    def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        checkpoint = keywords.get("resume_from_checkpoint")
+        self._checkpoint = None if checkpoint is None else Path(checkpoint)
+        return super()._inner_training_loop(*arguments, **keywords)
+
+    def _resume(self, batches: Batches) -> int:
+        """Moves the loader to the checkpoint, if any. Returns the Trainer's number for the step that it then is at."""
+        self._loader = batches.loader
+        if self._checkpoint is None:
+            return 0
+        done = transformers.TrainerState.load_from_json(str(self._checkpoint / "trainer_state.json")).global_step
+        if not self.args.ignore_data_skip:
+            self._restore(batches, self._checkpoint, done)
+        elif batches.dataset._run.continued is None:
+            return 0  # the data starts over, and the run keeps its length
+        return int(done)
+
+    def _restore(self, batches: Batches, checkpoint: Path, done: int) -> None:
+        loader, stream, path = batches.loader, batches.dataset, checkpoint / STATE_FILE
+        replayable = stream._run.length is not None and stream._run.continued is None
+        if path.exists():
+            try:
+                state = json.loads(path.read_text(encoding="utf-8"))
+            except ValueError:
+                start_over = "Resume from another checkpoint, or set ignore_data_skip to start the data over."
+                remedy = "Remove it, and the data is replayed." if replayable else start_over
+                raise StateError(f"{path} is damaged. {remedy}") from None
+            restore(loader, stream, state)
+        elif replayable:
+            warn(f"{checkpoint} has no {STATE_FILE}, so its {done} steps of data are replayed.")
+            loader.seek(loader.step + done)
+        else:
+            raise StateError(f"{checkpoint} has no {STATE_FILE}. Set ignore_data_skip to start the data over.")
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._loader is not None:
+            state = self._loader.gather_state(dst=None if self.args.save_on_each_node else 0)
+            if self.args.should_save:  # first, so that a checkpoint that looks whole has it
+                folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
+        super()._save_checkpoint(model, trial)
