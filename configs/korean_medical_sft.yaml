@@ -7,8 +7,8 @@
 #   --set sources.questions.config=doctor
 #   --set sources.dictionary.path=data/medical_dictionary.json
 #   --set sources.symbols.path=data/symbol_dictionary.json
-# The stream is one epoch. For a fixed number of steps:
-#   --set training.num_steps=1000 --set training.global_batch_size=64
+# The stream is one epoch. For three:
+#   --set training.epochs=3 --set training.global_batch_size=64
 seed: 42
 
 sources:

@@ -43,6 +43,13 @@ def test_what_the_loss_by_source_lacks_is_named(documents, tmp_path):
     with pytest.raises(sd.ConfigError, match=r"needs 'labels' in each batch\. End the stream with pack or pad"):
         evaluate(model(), few)
     loss = evaluate(model(), few.pack(32))["eval_loss"]
+
+    def without_sources(items):
+        return transformers.default_data_collator([{k: item[k] for k in ("input_ids", "labels")} for item in items])
+
+    with pytest.raises(sd.ConfigError, match=r"needs 'source_ids' .* remove any data_collator that leaves it out"):
+        evaluate(model(), few.pack(32), data_collator=without_sources)
+    assert evaluate(model(), few.pack(32), data_collator=transformers.default_data_collator)["eval_loss"] == loss
     fused.register_forward_hook(lambda _, __, outputs: {"loss": outputs.loss})
     with pytest.raises(sd.ConfigError, match="needs the model's `logits`"):
         evaluate(fused, few.pack(32))

@@ -135,6 +135,10 @@ def test_what_is_missing_is_named(documents, tmp_path, gpt2):
     with pytest.raises(sd.ConfigError, match=r"no stream named 'webs'\. Did you mean 'web'"):
         trainer.evaluate("webs")
     assert trainer.evaluate("web")["eval_loss"] == pytest.approx(mean_loss(model(), list(documents.take(2))))
+    trainer.eval_dataset = trainer.eval_dataset["web"]
+    with pytest.raises(sd.ConfigError, match="give no name"):
+        trainer.evaluate("web")
+    assert "eval_loss" in trainer.evaluate()
 
 
 def test_a_trainer_that_cannot_start_on_the_stream_says_what_it_looks_for(documents, tmp_path, gpt2):

@@ -96,6 +96,14 @@ def test_a_batch_schedule_and_a_skip_added_at_a_checkpoint_train_as_a_plain_loop
     )
 
 
+def test_a_schedule_is_refused_under_deepspeed(documents, tmp_path):
+    stream = documents.pack(32).steps(2, global_batch_size={0: 4, 1: 8})
+    trainer = sd.Trainer(model(), arguments(tmp_path), train_dataset=stream)
+    trainer.is_deepspeed_enabled = True
+    with pytest.raises(sd.ConfigError, match="continue_from"):  # which the next test does, with a larger batch
+        trainer.get_train_dataloader()
+
+
 @pytest.mark.parametrize("same_weights", [False, True])
 def test_a_continued_stream_trains_on_what_is_left_and_resumes(documents, tmp_path, same_weights):
     old = documents.shuffle().pad(256).steps(5, global_batch_size=4, lanes=2)
