@@ -26,6 +26,7 @@ from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableEr
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
+from streamdata.sources.spans import LARGEST_WINDOW_BYTES
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.units import UnitUse
 
@@ -71,6 +72,7 @@ class Reader(Stage[Items, ReaderState]):
     location: Location
     source: int
     number: int  # among the source's readers
+    readers: int
     pieces: Pieces
     key: int | None
     leftovers: Leftovers | None
@@ -126,7 +128,10 @@ class Reader(Stage[Items, ReaderState]):
             start, stop = (
                 bound[piece] / self.pieces.wholes[piece] for bound in (self.pieces.starts, self.pieces.stops)
             )
-            span = self.location.catalog.expect(file, start, stop) if self.key is None else None
+            # A small file whose units are all this reader's comes in one request, but not while the first batch waits.
+            small = self.location.catalog.sizes[file] <= LARGEST_WINDOW_BYTES and stop - start == self.pieces.stripes
+            in_one_go = self.key is None or (small and piece > first_piece)
+            span = self.location.catalog.expect(file, start, stop) if in_one_go else None
             with self._naming_faults(file):
                 data_file = self.location.catalog.open(file)
             yield piece, data_file, span
@@ -208,7 +213,7 @@ class Reader(Stage[Items, ReaderState]):
         within = np.minimum((starts + lane.phase * sizes) / parcel.total, 1.0)
         tags = np.zeros(len(indices), dtype=TAG)
         tags["due"] = np.minimum(visit.begins + visit.lasts * within, LAST_DUE)
-        tags["span"] = visit.lasts * (of_unit := np.minimum(sizes / parcel.total, 1.0))
+        tags["span"] = visit.lasts * (of_unit := np.minimum(sizes / parcel.total, 1.0)) / self.readers
         tags["record"], tags["portion"] = indices, visit.portion * of_unit
         tags["level"], tags["visit"] = lane.level, visit_number(self.number, visit.piece, visit.turn)
         tags["size"], tags["index"], tags["place"] = sizes, indices, parcel.places[indices - first]

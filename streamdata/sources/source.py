@@ -11,7 +11,7 @@ from streamdata.core.chunks import Items, Tags
 from streamdata.core.cursor import Saved, Scope
 from streamdata.core.lane import Lane
 from streamdata.core.merge import merge
-from streamdata.core.stage import Anchor, Kind, Output, Stage
+from streamdata.core.stage import Kind, Output, Stage
 from streamdata.core.usage import Reach
 from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.location import Location
@@ -101,12 +101,12 @@ class Source(Stage[Items, None]):
         shares = Shares(left.sizes(lane.level) if left else self.location.catalog.sizes, lane.count)
         key = lane.key("units") if lane.open_units else None
         lists = reading_lists(shares.of(lane.share), lane.open_units, key)
-        readers = {str(i): Reader(self.location, self.number, i, part, key, left) for i, part in enumerate(lists)}
+        readers = {
+            str(i): Reader(self.location, self.number, i, len(lists), part, key, left) for i, part in enumerate(lists)
+        }
         # A file may have fewer units than readers. Not starting those matters where a tiny source cycles.
         busy = set(scope.unopened) or {name for name, reader in readers.items() if not reader.has_nothing()}
         if not scope.unopened:
             idle = (reader for name, reader in readers.items() if name not in busy)
             scope.count(self.number, "passes", sum(reader.share_of_source(lane.count) for reader in idle))
-        for found in merge(scope, {name: (reader, lane) for name, reader in readers.items() if name in busy}):
-            alone = isinstance(found, Anchor) or len(readers) == 1
-            yield found if alone else found.retag(span=found.tags["span"] / len(readers))  # type: ignore[union-attr]
+        return merge(scope, {name: (reader, lane) for name, reader in readers.items() if name in busy})
