@@ -30,6 +30,7 @@ TAG = np.dtype(
         ("portion", "i8"),  # how much of its file it is
         ("source", "i4"),  # the rest say where it was read
         ("file", "i4"),
+        ("signature", "u4"),  # of that file's first bytes
         ("unit", "i4"),
         ("record", "i8"),  # in the unit
         ("place", "i8"),

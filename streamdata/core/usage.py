@@ -21,6 +21,10 @@ def visit_number(reader: int, piece: int, turn: int) -> int:
     return (reader << _PIECE_BITS | piece) << _TURN_BITS | turn
 
 
+def short_signature(signature: int) -> int:
+    return signature % (1 << 32)
+
+
 class Stand(NamedTuple):
     """Where a reader stands."""
 
@@ -47,6 +51,7 @@ class Marks(Struct, frozen=True, array_like=True):
     """The delivered records of one unit in one pass: bit `i` stands for record `start + i`."""
 
     file: int
+    signature: int
     unit: int
     start: int
     bits: bytes
@@ -102,10 +107,10 @@ def marks_of(tags: Tags) -> Marked:
     flags = np.zeros(8 * edges[-1], dtype=bool)
     flags[records + (8 * edges[:-1] - starts).repeat(counts)] = True
     bits = np.packbits(flags, bitorder="little").tobytes()
-    files, units = (tags[name][order[begins]].tolist() for name in ("file", "unit"))
+    places = (tags[name][order[begins]].tolist() for name in ("file", "signature", "unit"))
     parts = (bits[start:stop] for start, stop in pairwise(edges.tolist()))
     portions = np.add.reduceat(tags["portion"][order], begins).tolist()
-    return dict(zip(keys, map(Marks, files, units, starts.tolist(), parts, counts.tolist(), portions), strict=True))
+    return dict(zip(keys, map(Marks, *places, starts.tolist(), parts, counts.tolist(), portions), strict=True))
 
 
 def with_marks(marked: Marked, tags: Tags) -> Marked:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamdata.sources.source import Source
-from streamdata.sources.usage.history import History, resized, same_files
+from streamdata.sources.usage.history import History
 
 _UNNAMED = ("source", "")
 
@@ -20,7 +20,7 @@ class Continuation(NamedTuple):
         """A lone source that had no name is the one that now has its files."""
         if len(self.names) != 1 or (old := self.names[0]) not in _UNNAMED or old in (one.label for one in sources):
             return self
-        heirs = [one.label for one in sources if len(sources) == 1 or _shared_files(one, self.histories.get(old))]
+        heirs = [one.label for one in sources if len(sources) == 1 or one.shares_files_with(self.histories.get(old))]
         if len(heirs) != 1:
             return self
         histories = {heirs[0] if name == old else name: history for name, history in self.histories.items()}
@@ -36,13 +36,9 @@ class Continuation(NamedTuple):
             "new_sources": [source.label for source in new],
             "gone_sources": gone,
             "renamed": {
-                one.label: name for one in new for name in gone if _shared_files(one, self.histories.get(name))
+                one.label: name for one in new for name in gone if one.shares_files_with(self.histories.get(name))
             },
         }
-
-
-def _shared_files(source: Source, history: History | None) -> bool:
-    return history is not None and max(same_files(source.listing, history.listing)) >= 0
 
 
 def _carried_over(source: Source) -> dict[str, Any]:
@@ -53,14 +49,15 @@ def _carried_over(source: Source) -> dict[str, Any]:
     left = (
         sum(int(leftovers.sizes(level).sum()) for level in levels) / sum(listing.sizes) + passes - len(levels)
     ) / passes
-    changed, found = resized(listing, history.listing, known), set(known)
+    found, names = set(known), set(history.listing.names)
+    changed = {name for name, old in zip(listing.names, known, strict=True) if old < 0 and name in names}
     old_names = history.listing.names[: history.listed]
     return {
         "used": round(1 - left, 4),
         "left": round(left, 4),
         "new_files": [name for name, old in zip(listing.names, known, strict=True) if old < 0 and name not in changed],
         "gone_files": [name for old, name in enumerate(old_names) if old not in found and name not in changed],
-        "changed_files": changed,
+        "changed_files": sorted(changed),
     }
 
 
@@ -81,7 +78,7 @@ def warnings_in(report: dict[str, Any]) -> list[str]:
         for new, old in report["renamed"].items()
     ]
     return renamed + [
-        f"continue_from: in '{name}', {_some(source['changed_files'])} changed in size or in how it is read, and so "
+        f"continue_from: in '{name}', {_some(source['changed_files'])} changed, or is read in another way, and so "
         "counts as new: all its records come, also those that were used."
         for name, source in report["sources"].items()
         if source["changed_files"]

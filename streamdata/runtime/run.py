@@ -12,6 +12,7 @@ import xxhash
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
 from streamdata.core.errors import ConfigError
+from streamdata.core.keyed import make_key
 from streamdata.core.lane import Flag, Lane
 from streamdata.core.log import Notices, launched_as, logger, warn
 from streamdata.core.ragged import Indices
@@ -70,7 +71,8 @@ class Run:
 
     @cached_property
     def fingerprint(self) -> Facts:
-        continues = {"continue_from": self.continued.digest} if self.continued else {}
+        known = [source.listing.known for source in self.program.sources if source.history]
+        continues = {"continue_from": f"{make_key(self.continued.digest, known):016x}"} if self.continued else {}
         length = self.length.deciding() if self.length else {}
         return {"seed": self.seed} | length | continues | facts_of(self.root, self.program)
 

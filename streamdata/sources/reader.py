@@ -21,7 +21,7 @@ from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
 from streamdata.core.sharing import shared
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
-from streamdata.core.usage import WHOLE_FILE, Stand, visit_number
+from streamdata.core.usage import WHOLE_FILE, Stand, short_signature, visit_number
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
@@ -218,5 +218,6 @@ class Reader(Stage[Items, ReaderState]):
         tags["level"], tags["visit"] = lane.level, visit_number(self.number, visit.piece, visit.turn)
         tags["size"], tags["index"], tags["place"] = sizes, indices, parcel.places[indices - first]
         tags["source"], tags["file"] = self.source, visit.file
+        tags["signature"] = short_signature(visit.data_file.signature)
         tags["unit"], tags["group"] = visit.share.unit, visit.group
         return tags

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from streamdata.core.chunks import Items, Tags
 from streamdata.core.cursor import Saved, Scope
@@ -20,6 +21,7 @@ from streamdata.sources.reader import Reader, stand_of
 from streamdata.sources.shares import Shares, reading_lists
 from streamdata.sources.usage.history import History, Listing
 from streamdata.sources.usage.leftovers import Leftovers
+from streamdata.sources.usage.matching import same_files
 
 KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
 
@@ -76,7 +78,11 @@ class Source(Stage[Items, None]):
         reading = {key: value for key, value in self.options.deciding().items() if key not in KEEP_NUMBERS}
         names = [catalog.name(part).encode(errors="backslashreplace").decode() for part in range(len(catalog.sizes))]
         content = {} if isinstance(catalog, FileCatalog) else {"content": self.location.identity}
-        return Listing(names, catalog.sizes.tolist(), reading | content)
+        plain = Listing(names, catalog.sizes.tolist(), reading | content)
+        return structs.replace(plain, known=same_files(plain, catalog, self.history)) if self.history else plain
+
+    def shares_files_with(self, history: History | None) -> bool:
+        return history is not None and max(same_files(self.listing, self.location.catalog, history)) >= 0
 
     @cached_property
     def leftovers(self) -> Leftovers | None:

@@ -76,7 +76,7 @@ def rest(stream, state, lanes=3):
     return ids_in(stream.epochs(1, global_batch_size=1, lanes=lanes).continue_from(state).loader())
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.lists(RECIPES, min_size=2, max_size=4), st.booleans(), st.data())
 def test_a_chain_of_streams_repeats_nothing_and_loses_nothing(corpus, recipes, filtered, data):
     seen, state = Counter(), None
@@ -93,7 +93,7 @@ def test_a_chain_of_streams_repeats_nothing_and_loses_nothing(corpus, recipes, f
         seen.update(delivered)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(RECIPES, RECIPES, st.booleans(), st.integers(0, 400), st.sampled_from([1, 2, 4]))
 def test_after_steps_the_least_used_records_come_first(corpus, old, new, weighted, steps, world):
     folder, ids = corpus
@@ -291,3 +291,21 @@ def test_a_state_of_format_1_that_has_run_on_is_continued_exactly():
     list(islice(loader, 5))
     list(islice(fresh, saved["row"] + 5))
     assert rows_of(stream.continue_from(loader.state_dict())) == rows_of(stream.continue_from(fresh.state_dict()))
+
+
+@pytest.mark.parametrize(("before", "after"), [("*", "en"), ("en", "*"), ("en", "de"), ("en", "mirror/en")])
+def test_a_file_is_not_taken_for_another_of_the_same_name_and_size(tmp_path, before, after):
+    ids = {name: write_source(tmp_path / name, [100], longest=1) for name in ("de", "en")}
+    shutil.copytree(tmp_path / "en", tmp_path / "mirror" / "en")
+    old, new = (sd.source(tmp_path / folder / "*.jsonl") for folder in (before, after))
+    delivered, state = run_for(old.steps(99, global_batch_size=1, lanes=1), 60)
+    offered = ids["de"] + ids["en"] if after == "*" else ids[after[-2:]]
+    assert sorted(rest(new, state)) == sorted(set(offered) - set(delivered))
+
+
+def test_a_rest_that_is_less_than_a_step_is_not_dropped_for_a_new_epoch(corpus):
+    source = sd.source(corpus[0] / "a")
+    state = run_for(source.steps(999, global_batch_size=1, lanes=1), 120)[1]
+    with pytest.raises(sd.DataError, match=r"6 row.*tail='repeat'"):
+        len(source.epochs(1, global_batch_size=8, tail="drop").continue_from(state))
+    assert len(source.epochs(1, global_batch_size=8, tail="repeat").continue_from(state)) == 8

@@ -34,7 +34,7 @@ def take_census(run: "Run", length: Epochs) -> Census:
     count, first, drops = math.ceil(length.epochs), 0, length.tail == "drop"
     epochs = _count(run, range(count))
     timeline = run.program.timeline
-    while not timeline.with_epoch_of(_rows(epochs[0]), whole_steps_only=drops).rows and first < run.levels_left_over:
+    while not _rows(epochs[0]) and first < run.levels_left_over:
         epochs, first = [*epochs[1:], *_count(run, range(first + count, first + count + 1))], first + 1
     for lanes in epochs:
         timeline = timeline.with_epoch_of(_rows(lanes), whole_steps_only=drops)
@@ -63,7 +63,7 @@ def _why_empty(lanes: list[Counted]) -> str:
     if rows := _rows(lanes):
         return (
             f"An epoch has {rows} row(s), less than one step, and tail='drop' leaves those out. "
-            "Lower global_batch_size, or use tail='pad'."
+            "Lower global_batch_size, or use tail='repeat'."
         )
     drops = [f"{key.reason} ({n:.0f})" for key, n in summed(*(one.read for one in lanes)).items() if key.what == "drop"]
     cause = f"every record was dropped: {', '.join(drops)}" if drops else "no record comes"

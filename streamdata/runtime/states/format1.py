@@ -55,6 +55,8 @@ def _lone_input(stage: Stage, anchor: Any) -> dict[str, Any] | None:
     if not isinstance(inputs, list) or len(inputs) != 1:
         return None
     below = inputs[0].get("anchor")
+    if weighted and isinstance(below, list) and len(below) == 3 and not isinstance(stage, Cycle):
+        raise ValueError("the lone input repeats")
     of_a_reader = below is None or (isinstance(below, list) and len(below) == 5 and isinstance(below[0], int))
     return None if isinstance(stage, Source) and of_a_reader and not weighted else dict(inputs[0])
 

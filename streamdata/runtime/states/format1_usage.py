@@ -11,7 +11,7 @@ from msgspec import structs
 
 from streamdata.core.chunks import Items, Tags
 from streamdata.core.cursor import START, Cursor, Saved
-from streamdata.core.errors import StreamDataError
+from streamdata.core.errors import StateError, StreamDataError
 from streamdata.core.lane import Lane
 from streamdata.core.stage import Stage
 from streamdata.core.usage import Marked, with_marks
@@ -47,7 +47,13 @@ def usage(
     length = Steps(num_steps=1, global_batch_size=1, lanes=facts["lanes"]) if "lanes" in facts else None
     old, spans = Run(root, facts["seed"], length), {}
     for number, text in texts.items():
-        (piece,), lane = span_state(number, text, old.program.root).pieces, old.lane(number, epoch)
+        try:
+            (piece,), lane = span_state(number, text, old.program.root).pieces, old.lane(number, epoch)
+        except (TypeError, KeyError, ValueError, AttributeError, IndexError):
+            raise StateError(
+                "continue_from: this state has format 1, which does not describe its weighted mix of one input. "
+                "Load it with the old config, take a step, and save it again: that state can be continued."
+            ) from None
         marked = reduce(with_marks, _passed(old.program.root, piece.saved, lane), Marked())
         spans[number] = SpanState((structs.replace(piece, marked=marked).tidied(old.program.root, lane),))
     return {label: old_listing(label, own, run.program.sources) for label, own in settings.items()}, spans

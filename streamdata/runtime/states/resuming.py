@@ -22,7 +22,8 @@ from streamdata.runtime.states.format import StateDict, combine, lane_texts, pac
 
 _WAY_ON = (
     "Or go on with the changed stream, on just the data that the old run has not had: "
-    "use stream.continue_from(state) (in YAML, training.continue_from) in place of loading the state."
+    "use stream.continue_from(state) (in YAML, training.continue_from) in place of loading the state, "
+    "which must be that of all ranks."
 )
 _NO_INSERTIONS = f"0 insertion(s), {0:016x}"
 
@@ -90,6 +91,7 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
         "sources": _sources(run),
         "first_pass": run.continued.first_pass if run.continued else 0,
         "laps": laps,
+        "open_step": timeline.step_of(row - 1) + 1 if row else timeline.first_step,
     }
     lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
     for lane, span in (lanes := dict(lanes)).items():
@@ -112,7 +114,8 @@ def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -
         raise StateError(f"The state was saved from another stream:{listed}\nRestore what changed. {_WAY_ON}")
     run.prepare()
     if old:
-        facts["past"] = _past(run, format1.timeline(facts["fingerprint"], run.timeline), row)
+        then = format1.timeline(facts["fingerprint"], run.timeline)
+        facts |= {"past": _past(run, then, row), "open_step": then.step_of(max(0, row - 1)) + 1}
     _check_past(run, facts, row, step)
     if run.length and (row - run.timeline.row_of(step)) % rows_at_once:
         raise StateError(
@@ -142,7 +145,7 @@ def _check_past(run: Run, facts: dict[str, Any], row: int, step: int | None) -> 
     if found := differences(facts["past"], _past(run, run.timeline, row)):
         raise StateError(
             f"The steps behind the cursor differ: {'; '.join(found)}. The past cannot be rewritten. Keep it as it was, "
-            f"and put a new batch size or a skip at step {step} or later. {_WAY_ON}"
+            f"and put a new batch size or a skip at step {facts['open_step']} or later. {_WAY_ON}"
         )
     if facts["insertions"] != (present := _insertions_before(run, row)):
         raise StateError(

@@ -1,8 +1,6 @@
 """What the states of a run say about one source, in terms that outlive its pipeline."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ class Listing(Struct, frozen=True):
     names: list[str]
     sizes: list[int]
     reading: dict[str, Any]  # all else that decides which record has which number
+    known: list[int] = []
 
 
 class Use(Struct, frozen=True):
@@ -96,37 +95,9 @@ class History(Struct, frozen=True):
         known, own = earlier.listing, self.listing
         if known.reading != own.reading:
             return self
-        found = set(same_files(own, known))
+        found = set(own.known)
         gone = [file for file in range(len(known.names)) if file not in found]
         names, sizes = [known.names[file] for file in gone], [known.sizes[file] for file in gone]
-        return replace(self, earlier=earlier, listing=Listing(own.names + names, own.sizes + sizes, own.reading))
-
-
-def same_files(listing: Listing, known: Listing) -> list[int]:
-    """For each file of `listing`, its number in `known`, or -1. A file whose size differs is another file."""
-    if listing.reading != known.reading:
-        return [-1] * len(listing.names)
-    exact = {file: number for number, file in enumerate(zip(known.names, known.sizes, strict=True))}
-    numbers = [exact.pop(file, -1) for file in zip(listing.names, listing.sizes, strict=True)]
-    # Names start below the folder that all files share, and that folder moves when files come or go.
-    by_ending: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for (name, size), number in exact.items():
-        by_ending[name.rpartition("/")[2], size].append(number)
-    for file in (file for file, number in enumerate(numbers) if number < 0):
-        name = listing.names[file]
-        candidates = by_ending.get((name.rpartition("/")[2], listing.sizes[file]), [])
-        if fitting := [number for number in candidates if _one_ends_the_other(name, known.names[number])]:
-            numbers[file] = fitting[0]
-            candidates.remove(fitting[0])
-    return numbers
-
-
-def _one_ends_the_other(*names: str) -> bool:
-    shorter, longer = sorted(names, key=len)
-    return longer.endswith(f"/{shorter}")
-
-
-def resized(listing: Listing, known: Listing, numbers: Sequence[int]) -> list[str]:
-    """The names of the files that are known, but with another size."""
-    names = set(known.names)
-    return [name for name, number in zip(listing.names, numbers, strict=True) if number < 0 and name in names]
+        return replace(
+            self, earlier=earlier, listing=Listing(own.names + names, own.sizes + sizes, own.reading, own.known + gone)
+        )

@@ -14,7 +14,7 @@ import numpy as np
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.usage import WHOLE_FILE, Marks, Stand
 from streamdata.sources.shares import Pieces, Shares, reading_lists
-from streamdata.sources.usage.history import History, Listing, Use, same_files
+from streamdata.sources.usage.history import History, Listing, Use
 from streamdata.sources.usage.units import Claim, UnitUse, share_left
 
 _FINER = 256  # what is left of a unit may be less than one of its weight
@@ -35,7 +35,7 @@ class Leftovers:
 
     def __init__(self, history: History, listing: Listing) -> None:
         self._history, self._sizes = history, np.array(listing.sizes, dtype=np.int64)
-        self.known = np.array(same_files(listing, history.listing), dtype=np.int64)  # each file's old number, or -1
+        self.known = np.array(listing.known, dtype=np.int64)  # each file's old number, or -1
         self._earlier = history.earlier and Leftovers(history.earlier, history.listing)
         self._base, self._lowest, self._top = history.levels()
         self.depth = history.depth
