@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import runpy
 import shlex
@@ -167,11 +168,16 @@ def test_the_overrides_in_the_comments_name_real_keys(config):
     stand_ins = {"path": GEMMA_STYLE.with_name("c4.jsonl"), "tokenizer": GEMMA_STYLE}
     stand_ins["terms_file"] = GEMMA_STYLE.with_name("medical_dictionary.json")
     local = {key: stand_ins.get(key.rpartition(".")[2], value) for key, value in overrides.items()}
+    if config == SFT:  # its epochs are counted, so the files must have the right columns
+        files = {"questions": "kormedmcqa.jsonl", "dictionary": "medical_dictionary.json"}
+        files["symbols"] = "symbol_dictionary.json"
+        local |= {f"sources.{name}.path": GEMMA_STYLE.with_name(file) for name, file in files.items()}
     # A key that names nothing in the config would add a source.
     stream = sd.from_config(config, [f"{key}={value}" for key, value in local.items() if not key.endswith(".config")])
     assert stream.loader().stats().keys() == sd.from_config(config).loader().stats().keys()
     assert all(key.replace(".config", ".path") in overrides for key in overrides)
-    assert len(stream) == 64_000
+    steps = 3 * math.ceil(len(list(sd.from_config(SFT))) / 64) if config == SFT else 1000
+    assert len(stream) == steps * 64
 
 
 def test_the_bundled_tokenizer_is_what_its_script_makes(tmp_path, monkeypatch):
