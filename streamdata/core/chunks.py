@@ -41,7 +41,7 @@ _OPAQUE_TAG = np.dtype((np.void, TAG.itemsize))  # NumPy copies these many times
 
 
 def pick_tags(tags: Tags, indices: Indices) -> Tags:
-    return tags.view(_OPAQUE_TAG)[indices].view(TAG)
+    return tags.view(_OPAQUE_TAG).take(indices).view(TAG)
 
 
 def join_tags(parts: Sequence[Tags]) -> Tags:
