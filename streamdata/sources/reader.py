@@ -26,7 +26,6 @@ from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableEr
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
-from streamdata.sources.spans import LARGEST_WINDOW_BYTES
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.units import UnitUse
 
@@ -128,10 +127,7 @@ class Reader(Stage[Items, ReaderState]):
             start, stop = (
                 bound[piece] / self.pieces.wholes[piece] for bound in (self.pieces.starts, self.pieces.stops)
             )
-            # A small file whose units are all this reader's comes in one request, but not while the first batch waits.
-            small = self.location.catalog.sizes[file] <= LARGEST_WINDOW_BYTES and stop - start == self.pieces.stripes
-            in_one_go = self.key is None or (small and piece > first_piece)
-            span = self.location.catalog.expect(file, start, stop) if in_one_go else None
+            span = self.location.catalog.expect(file, start, stop) if self.key is None else None
             with self._naming_faults(file):
                 data_file = self.location.catalog.open(file)
             yield piece, data_file, span
