@@ -19,7 +19,7 @@ from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
 from streamdata.sources.schema_nulls import SchemaNulls
-from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announce
+from streamdata.sources.spans import Span, announce
 from streamdata.sources.stores.base import Entry, Store
 
 _OPEN_FILES = 64
@@ -92,7 +92,7 @@ class FileCatalog(Catalog):
     def expect(self, part: int, start: float, stop: float) -> Span | None:
         store, entry = self._files[part]
         # The members of an archive are read in the order of their names.
-        if not store.remote or entry.size <= SHORTEST_SPAN_BYTES or format_named(self.show(part)) == "zip":
+        if not store.remote or entry.size <= SMALL_FILE_BYTES or format_named(self.show(part)) == "zip":
             return None
         return announce(store, entry, round(start * entry.size), round(stop * entry.size))
 

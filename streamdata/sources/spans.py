@@ -66,7 +66,8 @@ class Span:
         return b"".join(parts)
 
     def _windows_for(self, start: int, stop: int) -> list[_Window]:
-        self._process.begun.add(self)
+        if self.stop - self.start > SHORTEST_SPAN_BYTES:  # a shorter one takes too little to be given a share
+            self._process.begun.add(self)
         self._reads += 1
         long = self.stop - self.start > LARGEST_WINDOW_BYTES
         first = long and self._reads == 1
@@ -92,7 +93,7 @@ class Span:
 
     def _extend(self, budget: int, wanted: int) -> bool:
         """Starts the next window, if there is room. Spans that are many get smaller ones, and at last none."""
-        share, left = BUDGET_BYTES // len(self._process.begun), self.stop - self._reached
+        share, left = BUDGET_BYTES // max(1, len(self._process.begun)), self.stop - self._reached
         size = min(wanted, share)
         size = left if left <= size * 5 // 4 else size
         held = sum(window.stop - window.start for window in self._process.windows)

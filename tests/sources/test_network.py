@@ -114,8 +114,9 @@ def test_three_errors_each_on_list_open_and_read(hub, s3, store, tmp_path):
         served.lookups.script(Reply(503), 3, lambda request: request.lists or store == "http")
         source = served.source()
         served.reads.script(Reply(500), 3, lambda request: request.start == 0)
-        served.reads.script(Reply(502), 3, lambda request: request.start)
         assert list(source) == records
+        served.reads.script(Reply(502), 3)
+        assert list(source) == records  # the second pass has the file open already
         log = served.lookups.faults + (served.reads.faults if store == "hub" else [])
         assert [fault.status for fault in log] == [503] * 3 + [500] * 3 + [502] * 3
 
@@ -131,7 +132,7 @@ def test_a_read_goes_on_from_the_byte_where_it_broke(hub, s3, store, fault, suff
     with serve(store, tmp_path, hub, s3) as served:
         loader = served.source(timeout=0.5, on_error="skip").loader(1000, collate_fn=list)
         served.reads.reset()
-        served.reads.script(fault, 2, lambda request: request.start)
+        served.reads.script(fault, 2)
         assert [record for batch in loader for record in batch] == records
         assert not loader.stats()["source"]["drops"]
         log = served.reads.log
@@ -144,7 +145,8 @@ def test_a_read_goes_on_from_the_byte_where_it_broke(hub, s3, store, fault, suff
 def test_requests_one_after_another_share_a_connection(hub, s3, store, tmp_path):
     records = write_shards(tmp_path, 3000)
     with serve(store, tmp_path, hub, s3) as served:
-        assert list(served.source()) == records
+        source = served.source()
+        assert list(source) == list(source) == records
         assert len(served.reads.log) >= 2 and len({request.port for request in served.reads.log}) == 1
 
 
@@ -305,7 +307,7 @@ if __name__ == "__main__":
 
 @with_hub
 def test_workers_after_a_read_in_the_parent_list_nothing_and_the_exit_is_clean(hub, s3, tmp_path):
-    write_shards(folder := tmp_path / "data", 24_000, files=2)
+    write_shards(folder := tmp_path / "data", 24_000, longest=200)  # too large for one request
     (script := tmp_path / "train.py").write_text(SCRIPT)
     mix = sd.interleave(dict.fromkeys(STORES, sd.source(folder)))
     expected = rows_of(mix.tokenize("bytes").pack(64).steps(20, global_batch_size=4, lanes=2))

@@ -57,6 +57,17 @@ def test_at_most_250_requests_a_gigabyte_and_no_byte_twice(s3, name, write, file
         assert fetched(proxy) <= 1.02 * files * len(data)
 
 
+def test_a_file_of_a_megabyte_that_is_read_in_order_costs_one_request(s3, tmp_path):
+    records = rows(1)
+    for number in range(10):
+        put(tmp_path / f"{number}.jsonl", as_jsonl(records))
+    with Proxy(s3.endpoint) as proxy:
+        source = sd.source(s3.upload(tmp_path), storage_options={"endpoint_url": proxy.url})
+        proxy.reset()
+        assert list(source) == records * 10
+        assert len(proxy.log) <= 10
+
+
 def test_lanes_read_their_own_part_of_a_token_shard_and_resume_in_its_middle(tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(16 * MB, dtype=np.uint32) % 50_000)
 

@@ -97,7 +97,7 @@ def test_the_endpoint_may_come_from_the_environment_or_client_kwargs(s3, proxy, 
     [(s3_error(403, "AccessDenied"), 0), (s3_error(403, "InvalidAccessKeyId"), 3), (s3_error(400, "ExpiredToken"), 3)],
 )
 def test_credentials_rotate_in_the_middle_of_a_file(s3, proxy, refusal, late, tmp_path, monkeypatch):
-    records = write_shards(tmp_path / "data", 3000)
+    write_shards(tmp_path / "data", 3000)
     url, file = s3.upload(tmp_path / "data"), tmp_path / "credentials"
     key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
@@ -118,7 +118,8 @@ def test_credentials_rotate_in_the_middle_of_a_file(s3, proxy, refusal, late, tm
     rest = Reply(206, {"Content-Range": f"bytes 16384-{len(data) - 1}/{len(data)}"}, data[16384:])
     proxy.script(refusal, when=revoked)
     proxy.script(rest, when=lambda request: "Credential=second-key/" in request.headers["authorization"])
-    assert list(source) == records
+    shuffled = source.shuffle()  # which reads the head apart from the rest
+    assert list(shuffled) == list(sd.source(tmp_path / "data").shuffle())
     assert proxy.faults[: late + 1] == [refusal] * (late + 1) and proxy.faults[-1] == rest
 
 
