@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 # has grown by this much under it. The growth under its first calls is mostly the shuffle windows, and does not count.
 CACHE_BYTES = 96 << 20
 SETTLING_CHARACTERS = 8 << 20
-# Read-ahead grows a process too, but only a cache that doubles its table does so by this part within a single call.
+# Read-ahead grows a process too, but only a cache that doubles its table does so by this part all at once.
 _DOUBLING_SHARE = 1 / 4
 _MOST_GROWTH = 4  # times the limit, whatever the cause
+_CHARACTERS_A_PROBE = 1 << 16  # a probe costs more than encoding a few short texts
 
 _FIRST_UNASSIGNED = 0x378
 _CHECKED_AT_ONCE = 1 << 20
@@ -76,21 +77,21 @@ ENGINES = (
 class _Instance:
     def __init__(self, built: Any) -> None:
         self.built = built
-        self._process, self._characters, self._settled = psutil.Process(), 0, 0
+        self._process, self._characters, self._probed_at = psutil.Process(), 0, 0
+        self._settled = self._memory = 0
 
-    def memory(self) -> int:
-        if self._process.pid != os.getpid():
-            self._process, self._characters = psutil.Process(), 0
-        return int(self._process.memory_info().rss)
-
-    def is_too_large(self, texts: list[str], memory_before: int) -> bool:
+    def is_too_large(self, texts: list[str]) -> bool:
         """Now that it has encoded these too."""
-        memory = self.memory()
-        if self._characters < SETTLING_CHARACTERS:
-            self._settled, self._characters = memory, self._characters + sum(map(len, texts))
-        self._settled = min(self._settled, memory)
-        doubled = memory - memory_before > CACHE_BYTES * _DOUBLING_SHARE
-        return memory - self._settled > CACHE_BYTES * (1 if doubled else _MOST_GROWTH)
+        if self._process.pid != os.getpid():
+            self._process, self._characters, self._probed_at = psutil.Process(), 0, 0
+        settling = not self._probed_at or self._characters < SETTLING_CHARACTERS
+        self._characters += sum(map(len, texts))
+        if self._characters < self._probed_at + _CHARACTERS_A_PROBE:
+            return False
+        before, self._memory, self._probed_at = self._memory, self._process.memory_info().rss, self._characters
+        self._settled = self._memory if settling else min(self._settled, self._memory)
+        doubled = self._memory - before > CACHE_BYTES * _DOUBLING_SHARE
+        return self._memory - self._settled > CACHE_BYTES * (1 if doubled else _MOST_GROWTH)
 
 
 class Accelerated:
@@ -133,14 +134,13 @@ class Accelerated:
             doubted += [i for i, text in enumerate(texts) if _BYTE_TOKEN.search(text)]
         with self._turn.get():
             instance, self._idle = self._idle or self._build(), None
-            memory = instance.memory()
             try:
                 encoded = self._engine.encode(instance.built, texts)
             except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
                 parts = [self._one(instance, text) for text in texts]
                 doubted += [i for i, ids in enumerate(parts) if ids is None]
                 encoded = Encoded.of([()] * len(texts)).replacing({i: p for i, p in enumerate(parts) if p is not None})
-            if not instance.is_too_large(texts, memory):
+            if not instance.is_too_large(texts):
                 self._idle = instance
         return encoded, sorted({*doubted, *encoded.holding(self._doubtful[parse_special])})
 

@@ -169,6 +169,7 @@ def test_replacing_the_cache_changes_no_id(tmp_path, monkeypatch, use_engines):
 
     use_engines(INSTALLED[0]._replace(build=build))
     monkeypatch.setattr(accelerated, "CACHE_BYTES", -1)
+    monkeypatch.setattr(accelerated, "_CHARACTERS_A_PROBE", 1000)
     given, texts = wrapped(byte_level()), sentences(2000)
     monkeypatch.setattr("streamdata.core.cursor.CHUNK_ITEMS", 256)
     assert tokenized(tmp_path, texts, given, separator=False) == wanted(given, texts)
