@@ -62,9 +62,9 @@ class Bench:
     def thinned(self, every: int) -> Corpus:
         return self.derived(f"one-in-{every}", derived.thinned, every)
 
-    def repeated(self, corpus: Corpus | None = None, copies: int = COPIES) -> Corpus:
-        name = f"{corpus.root.name if corpus else 'documents'}-{copies}x"
-        return Corpus(warmed(self.made(name, converted.repeated_and_indexed, corpus or self.corpus, copies)))
+    def repeated(self, corpus: Corpus | None = None) -> Corpus:
+        name = f"{corpus.root.name if corpus else 'documents'}-{COPIES}x"
+        return Corpus(warmed(self.made(name, converted.repeated_and_indexed, corpus or self.corpus, COPIES)))
 
     def tokenizer(self, name: str) -> TokenizerFiles:
         return TokenizerFiles(made(DATA / "tokenizers" / name, tokenizer_files.make, name))

@@ -15,12 +15,12 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import proxy, s3
 from benchmarks.measuring.isolation import isolated, with_memory
 from benchmarks.measuring.timing import timed
-from benchmarks.settings import DATA, HERE, LENGTH, SHORT_S, SHUFFLE_BUFFER, BenchmarkError, Figures
+from benchmarks.settings import DATA, HERE, LENGTH, SHUFFLE_BUFFER, BenchmarkError, Figures
 
 RANKS, RELAYED_LANES, RELAYED_BATCH, RELAYED_BYTES = 8, 2, 256, 300_000_000
 REQUESTED_BYTES = 500_000_000
 HOSTED_SOURCES, HOSTED_LANES, HOSTED_BATCH = 100, 64, 2048
-WIDE_SOURCES = 50
+WIDE_SOURCES, WIDE_S = 50, 30  # long enough for every shuffle window to have been filled again
 
 
 def _traffic(work: Workload, read: Callable[[Workload], Figures | None]) -> tuple[int, int]:
@@ -83,4 +83,4 @@ def hosted_lane(work: Workload, _: Bench) -> Figures:
 
 
 def wide_mix(work: Workload, bench: Bench) -> Figures:
-    return with_memory(lambda: timed(lambda: batches(_wide_mix(work, WIDE_SOURCES), workers=0), SHORT_S * bench.scale))
+    return with_memory(lambda: timed(lambda: batches(_wide_mix(work, WIDE_SOURCES), workers=0), WIDE_S * bench.scale))

@@ -14,11 +14,11 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import derived
 from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import first_batch, timed
-from benchmarks.settings import BATCH_SIZE, CORES, DATA, GPT2, LANES, LENGTH, SMOLLM2, BenchmarkError, Figures
+from benchmarks.settings import BATCH_SIZE, CORES, DATA, LANES, LENGTH, SMOLLM2, BenchmarkError, Figures
 
 REHEARSED_TOKENS, REHEARSAL_LIMIT_S = 1_000_000_000, 150
 SOUGHT_SHARES = 0.137, 0.931
-EPOCH_COPIES, EPOCHS = 3, 2
+EPOCHS = 2
 CHATS, CHAT_EPOCHS, CHAT_BATCH = 50_000, 3, 32
 
 
@@ -55,10 +55,6 @@ def rehearsal(work: Workload, bench: Bench) -> Figures:
         }
 
 
-def epoch_inputs(bench: Bench) -> Workload:
-    return Workload(bench.repeated(copies=EPOCH_COPIES), bench.tokenizer(GPT2))
-
-
 def against_steps(work: Workload, _: Bench) -> Figures:
     """Both run to their end. The longest wait for a batch after the first is a bound on the pause between epochs."""
 
@@ -70,8 +66,13 @@ def against_steps(work: Workload, _: Bench) -> Figures:
 
     with TemporaryDirectory(dir=DATA) as folder:
         steps = isolated(lambda: len(build()))
-        figures = isolated(lambda: timed(build))
-    return figures | {"plain_rate": isolated(lambda: timed(lambda: batches(documents(work), steps)))["rate"]}
+        order = build, *[lambda: batches(documents(work), steps)] * 2, build  # a drift in speed treats both alike
+        runs = [isolated(lambda one=one: timed(one)) for one in order]
+    return {
+        "rate": (runs[0]["rate"] + runs[3]["rate"]) / 2,
+        "plain_rate": (runs[1]["rate"] + runs[2]["rate"]) / 2,
+        "longest_wait_s": max(runs[0]["longest_wait_s"], runs[3]["longest_wait_s"]),
+    }
 
 
 def chat_inputs(bench: Bench) -> tuple[Path, Path]:

@@ -8,8 +8,8 @@ from benchmarks.measuring.isolation import with_memory_samples
 from benchmarks.measuring.timing import timed
 from benchmarks.settings import COPIES, GPT2, Figures
 
-TOKENS = 460_000_000  # ten times the corpus's, and less than one pass
-LIMIT_S = 150
+TOKENS = 920_000_000  # twenty times the corpus's, and less than one pass
+LIMIT_S = 300
 
 
 def inputs(bench: Bench) -> Workload:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from streamdata.sources.formats.names import format_named
@@ -12,6 +13,7 @@ from streamdata.sources.stores.retry import DeniedError, MissingError
 
 LOCAL_BLOCK_BYTES = 1 << 18
 REMOTE_BLOCK_BYTES = 1 << 20
+_LEAST_REQUEST_BYTES = 1 << 18  # however small the blocks
 HEAD_BYTES = 1 << 14
 SMALL_FILE_BYTES = 1 << 17  # fetched with its head, in one request
 
@@ -59,9 +61,18 @@ class OpenFile:
     def blocks(self, start: int, stop: int, shrink: int = 1) -> Iterator[bytes]:
         stop = min(stop, self.size)
         span = (announced(self._entry, start, stop) or self.span(start, stop)) if self.remote else None
-        count = max(1, round((stop - start) * shrink / self.block_bytes))
-        for i in range(count * (stop > start)):
-            yield self.read_from(span, start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
+        block_bytes = self.block_bytes // shrink
+        for low, high in _even_parts(start, stop, max(block_bytes, _LEAST_REQUEST_BYTES * self.remote)):
+            data = self.read_from(span, low, high)
+            blocks = [data[a:b] for a, b in _even_parts(0, len(data), block_bytes)][::-1]
+            del data  # thousands of files may wait here, so each keeps only what is still to come
+            while blocks:
+                yield blocks.pop()
+
+
+def _even_parts(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    count = max(1, round((stop - start) / size))
+    return pairwise(start + (stop - start) * i // count for i in range(count + 1 if stop > start else 0))
 
 
 class Seekable(io.RawIOBase):
