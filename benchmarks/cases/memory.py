@@ -6,9 +6,10 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import derived
 from benchmarks.measuring.isolation import with_memory_samples
 from benchmarks.measuring.timing import timed
-from benchmarks.settings import COPIES, GPT2, Figures
+from benchmarks.settings import GPT2, Figures
 
 TOKENS = 920_000_000  # twenty times the corpus's, and less than one pass
+COPIES = 12  # words with their letters swapped make more tokens
 LIMIT_S = 300
 
 

@@ -77,7 +77,11 @@ COSTS = {
          "{in_order_per_gb:.0f} and {shuffled_per_gb:.0f}"),
         ("One of 64 lanes of a 100-source mix on S3: set-up, first batch and memory", "hosted-lane",
          "{setup_s:.1f} s, {first_batch_s:.1f} s and {peak_mb:.0f} MB"),
-        ("Memory of 50 weighted, shuffled sources on 8 lanes in one process", "wide-mix", "{peak_mb:.0f} MB"),
+        (
+            "50 weighted, shuffled sources on 8 lanes in one process: first batch and memory",
+            "wide-mix",
+            "{first_batch_s:.1f} s and {peak_mb:.0f} MB",
+        ),
     ),
     "options": (
         ("`source_ids=True`", "source-ids", "{kept:.0%} of the rate"),

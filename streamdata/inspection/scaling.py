@@ -11,17 +11,19 @@ from streamdata.core.lane import Lane
 from streamdata.core.stage import Stage
 from streamdata.runtime.lanes.sharding import Shard, check_batch, repeated_work
 from streamdata.runtime.run import Run
+from streamdata.sources.files import LEAST_REQUEST_BYTES, REMOTE_BLOCK_BYTES
+from streamdata.sources.reader import shrink_in
 from streamdata.sources.source import Source
+from streamdata.sources.spans import WINDOW_BYTES
 
 _MOST_LANES_WITHOUT_RELAY = 64
 _RANKS_A_LANE = 32  # one core makes about 10 M tokens a second
 
-# Fitted to the benchmark's cases, in bytes.
+# Rough sizes, in bytes.
 _PROCESS = 150 << 20  # rounds in flight and the tokenizer's word cache, beside Python and torch
 _REMOTE_PROCESS = 150 << 20
 _CHUNKS_HELD = 3
 _WINDOW_OVERHEAD = 1.3
-_REQUEST_IN_ORDER, _REQUEST_SHUFFLED = 8 << 20, 1 << 20
 _LISTING_PAGE = 1000
 
 
@@ -75,5 +77,5 @@ def _requests(source: Source, lane: Lane) -> int:
     """For one pass by all lanes. Only plain files of lines or tokens are shuffled in small parts."""
     catalog = source.location.catalog
     in_parts = lane.open_units and catalog.name(0).endswith((".jsonl", ".txt", ".bin", ".npy", ".ds"))
-    size = _REQUEST_SHUFFLED if in_parts else _REQUEST_IN_ORDER
+    size = max(REMOTE_BLOCK_BYTES // shrink_in(lane), LEAST_REQUEST_BYTES) if in_parts else WINDOW_BYTES
     return int(np.sum(-(-catalog.sizes // size)) + len(catalog.sizes))

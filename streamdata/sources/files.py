@@ -13,7 +13,7 @@ from streamdata.sources.stores.retry import DeniedError, MissingError
 
 LOCAL_BLOCK_BYTES = 1 << 18
 REMOTE_BLOCK_BYTES = 1 << 20
-_LEAST_REQUEST_BYTES = 1 << 18  # however small the blocks
+LEAST_REQUEST_BYTES = 1 << 18  # however small the blocks
 HEAD_BYTES = 1 << 14
 SMALL_FILE_BYTES = 1 << 17  # fetched with its head, in one request
 
@@ -62,7 +62,7 @@ class OpenFile:
         stop = min(stop, self.size)
         span = (announced(self._entry, start, stop) or self.span(start, stop)) if self.remote else None
         block_bytes = self.block_bytes // shrink
-        for low, high in _even_parts(start, stop, max(block_bytes, _LEAST_REQUEST_BYTES * self.remote)):
+        for low, high in _even_parts(start, stop, max(block_bytes, LEAST_REQUEST_BYTES * self.remote)):
             data = self.read_from(span, low, high)
             blocks = [data[a:b] for a, b in _even_parts(0, len(data), block_bytes)][::-1]
             del data  # thousands of files may wait here, so each keeps only what is still to come

@@ -58,6 +58,10 @@ class ReaderState(State, frozen=True):
     reached: float = 0.0  # as a fraction of the whole list
 
 
+def shrink_in(lane: Lane) -> int:
+    return min(max(1, len(lane.origins) // _SOURCES_AT_FULL_SIZE), _MOST_SHRINK) if lane.open_units else 1
+
+
 def stand_of(saved: Saved) -> Stand:
     own = saved.own if isinstance(saved.own, ReaderState) else msgspec.convert(saved.own or {}, ReaderState)
     return Stand(own.piece, own.turn, own.record, own.reached)
@@ -95,8 +99,7 @@ class Reader(Stage[Items, ReaderState]):
         catalog, lane = self.location.catalog, scope.lane
         own = own or ReaderState()
         piece, turn, reached = own.piece, own.turn, own.reached
-        shrink = min(max(1, len(lane.origins) // _SOURCES_AT_FULL_SIZE), _MOST_SHRINK) if lane.open_units else 1
-        need = Need(lane.columns, shrink)
+        need = Need(lane.columns, shrink_in(lane))
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
         parcels = flat_ahead(partial(self._read_unused, lane, need), self._visits(lane, piece, turn, width), width, 1)
         of_source = self.share_of_source(lane.count)
