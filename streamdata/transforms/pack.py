@@ -139,7 +139,7 @@ class Pack(MakeRows[PackState]):
 def _cut(source: Cursor[Documents], edges: Indices) -> tuple[Rows, int]:
     """The rows between these offsets into what lies ahead, and how many tokens they use of the next document."""
     documents = source.ahead
-    pieces = documents.split(edges)
+    pieces = documents.slice(0, int(np.searchsorted(documents.offsets, edges[-1]))).split(edges)
     bounds = np.searchsorted(pieces.offsets, edges)
     finished = int(np.searchsorted(documents.offsets, edges[-1], side="right")) - 1
     source.advance(finished)

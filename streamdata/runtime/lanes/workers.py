@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
+from streamdata.core.background import Prefetch
 from streamdata.core.errors import ConfigError, first_line
 from streamdata.core.keyed import make_key
 from streamdata.core.log import hold_warnings
@@ -32,8 +33,9 @@ def worker_rounds(job: Job, workers: int, context: Any) -> Iterator[Iterator[Rou
     workers = min(workers, len(job.lanes))
     with ExitStack() as stack:
         jobs = (job._replace(lanes=job.lanes[number::workers], processes=workers) for number in range(workers))
-        groups = [stack.enter_context(closing(_Worker(context, own))).rounds() for own in jobs]
-        yield merged(groups)
+        started = [stack.enter_context(closing(_Worker(context, own))) for own in jobs]
+        # A thread for each, after the last fork, so that the next round arrives while this one becomes batches.
+        yield merged([stack.enter_context(closing(Prefetch(worker.rounds(), 1))) for worker in started])
 
 
 class _Worker:
