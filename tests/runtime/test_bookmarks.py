@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import sys
 from itertools import islice
 
 import msgspec
@@ -10,7 +11,7 @@ import pytest
 
 import streamdata as sd
 from tests.support.data import batch_rows, rows_of, write_jsonl
-from tests.support.jobs import finished, torchrun
+from tests.support.jobs import finished, started, torchrun
 
 NOTING = """\
 import os
@@ -118,6 +119,18 @@ def test_parts_and_a_stopped_rehearsal_add_up_to_the_whole(config, cli, monkeypa
     before = config.read()
     assert cli("rehearse", path, "--json") | {"bookmarks": ""} == whole | {"bookmarks": ""}
     assert config.read() < before / 2
+
+
+def test_two_jobs_write_the_same_folder_at_once(config, caplog):
+    path = config("epochs: 2")
+    expected = rows_of(sd.from_config(path, ["training.bookmarks=null"]))
+    command = [sys.executable, "-m", "streamdata", "rehearse", path]
+    with started(command) as one, started(command) as other:
+        assert "damaged" not in finished(one) + finished(other)
+    config.read()
+    assert len(sd.from_config(path)) == len(expected) and config.read() == 0
+    assert first_rows_of(path, 380) == expected[3040:3048] and config.read() < RECORDS
+    assert "damaged" not in caplog.text
 
 
 def test_every_bad_record_and_file_is_reported_and_each_remedy_works(config, cli, tmp_path):
