@@ -5,7 +5,7 @@ import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -14,12 +14,12 @@ from streamdata.core.options import OptionError, Options
 from streamdata.core.stage import Kind, Stage
 from streamdata.insertion.experiments import Declared, InjectOptions
 from streamdata.insertion.ledger import Ledger
-from streamdata.runtime.lanes.sharding import Shard, check_tail
+from streamdata.runtime.lanes.sharding import Shard, check_tail, usual_tail
 from streamdata.runtime.program import variants
 from streamdata.runtime.program.compiling import sources_in
 from streamdata.runtime.program.length import Epochs, Steps, Tail
 from streamdata.runtime.run import Run
-from streamdata.runtime.states.continuing import continuation_of
+from streamdata.runtime.states.continuing import MissingStateError, continuation_of
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.items import locate_items
 from streamdata.sources.location import Location
@@ -52,6 +52,10 @@ _ORDER = (
 
 class SeedOptions(Options):
     seed: int
+
+
+class EditionOptions(Options):
+    edition: Literal[1, 2]
 
 
 class ValidationOptions(Options):
@@ -97,7 +101,12 @@ class Pipeline:
         seeds = {inputs[name]._run.given_seed for name in names} - {None}
         if len(seeds) > 1:
             raise ConfigError("interleave: the inputs have different seeds. A stream has one: set it on the mix.")
-        return cls(Run(mix, next(iter(seeds), None)))
+        editions = {inputs[name]._run.given_edition for name in names} - {None}
+        if len(editions) > 1:
+            raise ConfigError("interleave: the inputs have different editions. A stream has one: set it on the mix.")
+        made_from = tuple(rules for name in names for rules in inputs[name]._run.rules_resumed)
+        seed, edition = next(iter(seeds), None), next(iter(editions), None)
+        return cls(Run(mix, seed, given_edition=edition, rules_resumed=(*made_from, [])))
 
     filter = filter.filter
     map = functions.map
@@ -167,7 +176,7 @@ class Pipeline:
         *,
         global_batch_size: int | Mapping[int, int],
         lanes: int = 8,
-        tail: Tail = "repeat",
+        tail: Tail | None = None,
         bookmarks: str | os.PathLike[str] | None = None,
         step_offset: int = 0,
     ) -> Self:
@@ -175,11 +184,15 @@ class Pipeline:
 
         The rows are counted when the length is first needed, and the count is kept in the folder `bookmarks`.
         `tail` evens out an epoch's last step: `"repeat"` its first rows, `"pad"` with blank ones, or `"drop"` it.
+        The default is to repeat, and for a validation stream to pad.
         """
         if self._epoch:
             raise ConfigError("epochs numbers the epochs itself. Remove with_epoch; for other orders, set a seed.")
         values = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
-        return self._ending("epochs", Epochs, values | {"epochs": n, "tail": tail, "bookmarks": bookmarks})
+        tail = "pad" if tail is None and usual_tail(self._run) == "pad" else tail
+        return self._ending(
+            "epochs", Epochs, values | {"epochs": n, "bookmarks": bookmarks} | ({"tail": tail} if tail else {})
+        )
 
     def _ending(self, name: str, model: type[Steps | Epochs], values: Mapping[str, Any]) -> Self:
         self._input(name, "records", "documents", "rows")
@@ -189,14 +202,30 @@ class Pipeline:
     def continue_from(self, state: Any) -> Self:
         """Go on where another run stopped, on just the records that it had not delivered, and then on whole passes.
 
-        `state` is a loader's, a list of the ranks' states, or the path of a state or of a Trainer checkpoint. Sources
-        are matched by name, and all else may differ. Steps are numbered on from the state's.
+        `state` is a loader's, a list of the ranks' states, or the path of a state or of a Trainer checkpoint. Use
+        follows the files, and all else may differ. Steps, token positions and insertions go on from the state's.
         """
-        if (length := self._run.length) is None or self._run.continued is not None:
+        if (length := self._run.length) is None or self._run.continued or self._run.unread:
             raise ConfigError("continue_from goes once after steps or epochs. Add one of those before it.")
-        continued = continuation_of(state, self._run)
+        try:
+            continued = continuation_of(state, self._run)
+        except MissingStateError as error:
+            return self._with(unread=error)
         first_step = length.step_offset if continued.step is None else continued.step
-        return self._with(continued=continued, length=length.model_copy(update={"step_offset": first_step}))
+        changed = self._with(continued=continued, length=length.model_copy(update={"step_offset": first_step}))
+        for rules in changed._run.rules_resumed:
+            rules[:] = [changed._run.edition.holdout] if continued.inherited.holdout else rules
+        # A run of an older release may have continued such a state all the same, and is about to be resumed.
+        if not continued.old_format and changed._run.obstacle:
+            raise changed._run.obstacle
+        return changed
+
+    def with_edition(self, edition: int) -> Self:
+        """The edition of the row order. The default is 2, or that of a state that is loaded.
+
+        `stream.with_edition(1)` gives the rows that versions 1.0.0 and 1.1.0 gave.
+        """
+        return self._with(given_edition=EditionOptions.checked("with_edition", {"edition": edition}).edition)
 
     def with_seed(self, seed: int) -> Self:
         """The seed of every random choice in the stream. The default is 42."""
@@ -214,7 +243,11 @@ class Pipeline:
         if (root := variants.withheld(self._run.root, [options.source in {None, label} for label in labels])) is None:
             whose = "the stream" if source is None else f"'{source}'"
             raise ConfigError(f"validation: {whose} withholds nothing. Add holdout(fraction) before tokenizing.")
-        return type(self)(Run(variants.capped(root, options.limit) if options.limit else root, self._run.given_seed))
+        run, root = self._run, variants.capped(root, options.limit) if options.limit else root
+        rule = run.edition.holdout if run.continued else None
+        return type(self)(
+            Run(root, run.given_seed, given_edition=run.given_edition, holdout_rule=rule, judges=run.rules_resumed[-1])
+        )
 
     def ledger(self) -> Ledger:
         """Where every insertion goes. It is worked out from the config, and reads none of the corpus."""
@@ -227,14 +260,15 @@ class Pipeline:
         for options in (one for one in (run.length, self._shard) if one):
             given = (f"{key}={value!r}" for key, value in options if key not in {"skip", "bookmarks"} or value)
             calls.append(f"{type(options).__name__.lower()}({', '.join(given)})")
-        calls += ["continue_from(...)"] * (run.continued is not None)
+        calls += ["continue_from(...)"] * bool(run.continued or run.unread)
+        calls += [f"with_edition({run.given_edition})"] * (run.given_edition is not None)
         calls += [f"with_seed({run.seed})"] * (run.given_seed is not None)
         calls += [f"with_epoch({self._epoch})"] * bool(self._epoch)
-        return "\n.".join([_spelled(run.root), *calls])
+        return "\n.".join([_spelled(run.tree), *calls])
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
-        changed._run = replace(self._run, **changes)
+        changed._run = replace(self._run, rules_resumed=(*self._run.rules_resumed, []), **changes)
         return changed
 
     def _input(self, name: str, *kinds: Kind) -> Stage:

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
-from streamdata.runtime.lanes.sharding import Shard, check_shard
+from streamdata.runtime.lanes.sharding import Shard, check_shard, usual_tail
 from streamdata.runtime.loading.iteration import StreamIterator, called_by_accelerate, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
 from streamdata.runtime.loading.preparing import LoaderKeywords, LoaderOptions
@@ -29,12 +29,13 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
     _sent_by_accelerate = False
 
     def shard(
-        self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail = "repeat"
+        self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail | None = None
     ) -> Self:
         """Every `world_size`-th row from the `rank`-th on.
 
         Without those two they come from `group` (the data-parallel group), torch.distributed or torchrun's
-        environment. `tail` evens out a finite stream's last round: `"repeat"`, `"pad"` or `"drop"`.
+        environment. `tail` evens out a finite stream's last round: `"repeat"`, `"pad"` or `"drop"`. The default is
+        to repeat, except that a validation stream never does.
         """
         if self._shard is not None:
             raise ConfigError("The stream is already sharded, and sharding it twice would lose rows. Remove one shard.")
@@ -43,7 +44,9 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         if rank is None:
             rank, world_size = launched_as() if group is None else (dist.get_rank(group), dist.get_world_size(group))
         sharded = copy.copy(self)
-        sharded._shard = Shard.checked("shard", {"rank": rank, "world_size": world_size, "tail": tail})
+        sharded._shard = Shard.checked(
+            "shard", {"rank": rank, "world_size": world_size, "tail": tail or usual_tail(self._run)}
+        )
         sharded._group = group
         check_shard(self._run, sharded._shard)
         return sharded

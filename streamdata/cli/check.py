@@ -26,7 +26,7 @@ def check(
       streamdata check run.yaml --world-size 6 --set training.lanes=24
     """
     from streamdata.inspection.outline import outline
-    from streamdata.runtime.continuation import in_words
+    from streamdata.runtime.continuation_report import in_words
 
     report = outline(load_config(config, overrides), world_size, read=read)
     if as_json:

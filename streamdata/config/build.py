@@ -40,6 +40,9 @@ def build(
     if "seed" in entries:
         with _placed(entries["seed"], ("seed",), short_for="seed"):
             pipeline = pipeline.with_seed(entries["seed"].evaluate(("seed",)))
+    if "edition" in entries and not entries["edition"].is_null:
+        with _placed(entries["edition"], ("edition",), short_for="edition"):
+            pipeline = pipeline.with_edition(entries["edition"].evaluate(("edition",)))
     if "experiments" in entries and not entries["experiments"].is_null:
         pipeline = _apply(pipeline, "inject", entries["experiments"], ("experiments",))
     if "training" in entries and not entries["training"].is_null:

@@ -1,6 +1,6 @@
 """The shape of a config file. A transform is the `Stream` method of its name, checked by that method's own model."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, create_model
 
@@ -62,6 +62,7 @@ TRAINING_KEYS = list(TrainingSteps.model_fields | TrainingEpochs.model_fields)
 class ConfigFile(MixEntry):
     include: str | list[str] = Field([], description="Configs that this one adds to.")
     seed: int = DEFAULT_SEED
+    edition: Literal[1, 2] | None = Field(None, description="Of the row order. Default: 2, or that of a loaded state.")
     training: TrainingSteps | TrainingEpochs | None = None
     experiments: list[TaggedExperiment] | InjectOptions | None = None
 

@@ -33,6 +33,7 @@ TAG = np.dtype(
         ("signature", "u4"),  # of that file's first bytes
         ("unit", "i4"),
         ("record", "i8"),  # in the unit
+        ("child", "i8"),  # which of the records that `flat_map` made of that one; 0 for the record itself
         ("place", "i8"),
     ]
 )

@@ -4,7 +4,7 @@ What is saved is the stage's last anchor, and how many items it has put out sinc
 and discard that many. An anchor comes with what the stage's inputs would save at that moment, so the rule recurs.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -73,7 +73,7 @@ class Scope:
         self.lane = lane
         self.counts = dict(saved.counts)
         self.unopened = dict(saved.inputs)
-        self.read_ahead: Counts = {}  # beyond what is saved, by an input that the stage does not open itself
+        self.read_ahead: Counts = {}  # what the counts of the moment have beyond those that are saved
         self._open: dict[str, Cursor[Any]] = {}
 
     @contextmanager
@@ -101,7 +101,7 @@ class Scope:
             self.counts[key] = self.counts.get(key, 0) + amount
 
     def count_each(self, tags: Tags, what: What, reason: str = "") -> None:
-        for source, amount in Counter(tags["source"].tolist()).items():
+        for source, amount in enumerate(np.bincount(tags["source"]).tolist()):
             self.count(source, what, amount, reason)
 
     def drop(self, tags: Tags, reason: str) -> None:

@@ -1,7 +1,7 @@
 """What a running stage knows of its surroundings."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from streamdata.core.chunks import Tags
 from streamdata.core.faults import Faults
 from streamdata.core.keyed import POINTS, golden_points, make_key
 from streamdata.core.log import Notices
+from streamdata.core.usage import by_visit
 
 
 @cache
@@ -36,8 +37,8 @@ class Origin(Protocol):
     def locate(self, tag: np.void) -> str:
         """The file and line of the record with this tag."""
 
-    def unused(self, tags: Tags) -> np.ndarray:
-        """Which of its records an earlier run has left for the pass that each is on."""
+    def unused(self, tags: Tags, *, in_part: bool) -> np.ndarray:
+        """Which records of one visit an earlier run has left for their pass; with `in_part`, left any child of."""
 
     def as_written(self, tag: np.void, value: Any) -> Any:
         """A value of the record with this tag, without the nulls that a table's schema filled in."""
@@ -55,8 +56,11 @@ class Lane:
     level: int = 0  # how many passes over its sources this run has made before
     levels_left_over: int = 0  # so many first passes give only what an earlier run has left, which may be nothing
     selecting: bool = False  # below `take` or `sample`, which choose among all records, used or not
+    split_later: bool = False  # below a `flat_map`, so that what is delivered is not these records but their children
     names: tuple[str, ...] = ()  # of the interleave inputs that lead here
     breadth: int = 1  # how many inputs the mixes have that it runs in
+    portion: float = 1.0  # this input's part of the units and records that shuffling may hold
+    phase_shift: float = 0.0  # sets the inputs of a mix apart
     open_units: int = 0  # how many units a source reads side by side, in seeded order; 0 is file order
     columns: frozenset[str] | None = None  # all that later stages read; None if that is not known
     counted: bool = True  # False where another lane reads, and counts, the very same records
@@ -65,6 +69,8 @@ class Lane:
     skipped: dict[int, set[int]] = field(default_factory=dict)  # bad records, by source
     faults: Faults | None = None  # in a rehearsal
     discarded: list[Any] | None = None  # if a list, it gets the chunks that a resume passes over
+    handed_over: list[Any] = field(default_factory=list)  # gets the place where the next epoch begins, if it has one
+    signatures: Mapping[tuple[int, int], int] = field(default_factory=dict)  # that a state knows, by source and file
     stopped: Flag = field(default_factory=threading.Event)
 
     @property
@@ -75,7 +81,14 @@ class Lane:
     @property
     def phase(self) -> float:
         """Where within its own span an item falls due. Lanes differ, so a small source does not come in bursts."""
-        return _phase_of(self.index)
+        return (_phase_of(self.index) + self.phase_shift) % 1
+
+    def unused(self, tags: Tags) -> np.ndarray:
+        """Which of these items the run that this one continues has left for the pass that each is on."""
+        left = np.ones(len(tags), dtype=bool)
+        for (source, _, _), places in by_visit(tags):
+            left[places] = self.origins[source].unused(tags[places], in_part=self.split_later)
+        return left
 
     def key(self, *purpose: object) -> int:
         """A random key for this lane and pass."""

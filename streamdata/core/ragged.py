@@ -21,6 +21,19 @@ def offsets_of(lengths: ArrayLike) -> Indices:
     return offsets
 
 
+def packed_numbers(numbers: ArrayLike) -> bytes:
+    """Whole numbers in the narrowest type that holds them, after a byte that gives its width."""
+    array = np.asarray(numbers, dtype=np.int64)
+    if not array.size:
+        return b""
+    width = next(width for width in (1, 2, 4, 8) if (array.astype(f"i{width}") == array).all())
+    return bytes([width]) + array.astype(f"<i{width}").tobytes()
+
+
+def unpacked_numbers(data: bytes) -> Indices:
+    return np.frombuffer(data[1:], f"<i{data[0] if data else 1}").astype(np.int64)
+
+
 def splice(pieces: Sequence[memoryview], dtype: DTypeLike = np.int32) -> NDArray[Any]:
     """Many short pieces end to end. `np.concatenate` would give up the GIL for each, and wait to get it back."""
     return np.frombuffer(bytearray().join(pieces), dtype)

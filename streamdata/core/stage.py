@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from streamdata.core.chunks import Chunk
 from streamdata.core.collator import Collator
+from streamdata.core.edition import Edition
 from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.usage import Reach
@@ -43,6 +44,7 @@ Output: TypeAlias = Generator[Anchor[S] | Out, None, None]
 class Stage(ABC, Generic[Out, S]):
     name: ClassVar[str]
     state_type: ClassVar[type[State] | None] = None
+    changes_records: ClassVar[bool] = False  # whether a record may say something else after it
 
     @abstractmethod
     def run(self, scope: "Scope", own: S | None) -> Output[S, Out]:
@@ -61,6 +63,10 @@ class Stage(ABC, Generic[Out, S]):
         return {}
 
     def with_inputs(self, *inputs: "Stage") -> Self:
+        return self
+
+    def in_edition(self, edition: Edition) -> "Stage":
+        """The stage with this edition's values for all that the user has left open."""
         return self
 
     def lane_for(self, name: str, lane: Lane, own: S | None) -> Lane:
@@ -83,12 +89,26 @@ class Stage(ABC, Generic[Out, S]):
         return any(stage.redrawn for stage in self.inputs.values())
 
     @property
+    def source_bytes(self) -> float:
+        """How many bytes of its sources one pass reads at most; infinite if that is not known."""
+        return sum(stage.source_bytes for stage in self.inputs.values())
+
+    @property
+    def holds_weighted_mix(self) -> bool:
+        """Whether starting it again would lose the place of a weighted mix in its inputs."""
+        return any(stage.holds_weighted_mix for stage in self.inputs.values())
+
+    @property
     def collator(self) -> Collator:
         return next((stage.collator for stage in self.inputs.values()), Collator())
 
     def settings(self) -> dict[str, Any]:
         """The JSON values that decide this stage's output. They go into the fingerprint of a saved state."""
         return {}
+
+    def stamp(self) -> Any:
+        """What else may have a say in its output, but may also change without one. Only caches are keyed by it."""
+        return None
 
     def summary(self) -> str:
         """The call that made it; nothing for a stage that is part of the next one's call."""
@@ -149,18 +169,21 @@ class PerItem(Transform[In, Out, None]):
         return None
 
     def run(self, scope: "Scope", own: None) -> Output[None, Out]:
-        lane = replace(scope.lane, columns=self.columns_needed(scope.lane.columns))
+        lane = replace(self.lane_for("input", scope.lane, None), columns=self.columns_needed(scope.lane.columns))
         with scope.open("input", self.input, lane) as source:
             yield Anchor(None)
             while source.peek() is not None:
                 yield Anchor(None)  # after the peek, so that it lies in the file that comes next
-                chunk, counts = source.advance(source.portion(self.chunk_bytes)), dict(scope.counts)
-                try:
-                    result = self.apply(chunk, scope)
-                except DataError:
-                    # Item by item, so that a run fails only if it gets as far as the bad one.
-                    scope.counts = counts
-                else:
-                    yield result
-                    continue
-                yield from (self.apply(chunk.slice(i, i + 1), scope) for i in range(len(chunk)))
+                yield from self.up_to_fault(source.advance(source.portion(self.chunk_bytes)), scope)
+
+    def up_to_fault(self, chunk: In, scope: "Scope") -> Iterator[Out]:
+        """The output for the items before a bad one comes first, so that a run fails only if it gets as far as that."""
+        counts = dict(scope.counts)
+        try:
+            result = self.apply(chunk, scope)
+        except DataError:
+            scope.counts = counts
+        else:
+            yield result
+            return
+        yield from (self.apply(chunk.slice(i, i + 1), scope) for i in range(len(chunk)))

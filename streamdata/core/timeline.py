@@ -27,6 +27,7 @@ class Timeline:
     end_step: int | None = None
     skips: tuple[tuple[int, int], ...] = ()  # each step before which rows are thrown away, and how many steps' rows
     epoch_starts: tuple[int, ...] = ()  # under `epochs`: each one's first step, and the step after the last whole one
+    origin: tuple[int, int] | None = None  # the rows and tokens that the runs before this one have trained on
 
     @cached_property
     def _changes(self) -> tuple[list[int], list[int], list[int]]:
@@ -40,8 +41,17 @@ class Timeline:
         return rows[phase] + (step - steps[phase]) * sizes[phase]
 
     @cached_property
-    def first_row(self) -> int:
+    def _scheduled_rows(self) -> int:
+        """How many the batch sizes give to the steps before the first."""
         return self._absolute_row(self.first_step)
+
+    @property
+    def first_row(self) -> int:
+        return self.origin[0] if self.origin else self._scheduled_rows
+
+    @property
+    def first_token(self) -> int:
+        return self.origin[1] if self.origin else self._scheduled_rows * self.row_length
 
     @property
     def rows(self) -> int | None:
@@ -55,17 +65,17 @@ class Timeline:
 
     def row_of(self, step: int) -> int:
         """The step's first row."""
-        return self._absolute_row(step) - self.first_row
+        return self._absolute_row(step) - self._scheduled_rows
 
     def step_of(self, row: int) -> int:
         steps, rows, sizes = self._changes
-        phase = bisect_right(rows, row + self.first_row) - 1
-        return steps[phase] + (row + self.first_row - rows[phase]) // sizes[phase]
+        phase = bisect_right(rows, row + self._scheduled_rows) - 1
+        return steps[phase] + (row + self._scheduled_rows - rows[phase]) // sizes[phase]
 
     def steps_at(self, positions: Indices) -> Indices:
         """The step of each token."""
         steps, rows, sizes = map(np.array, self._changes)
-        absolute = positions // self.row_length
+        absolute = np.maximum(0, self.row_at(positions) + self._scheduled_rows)
         phases = np.searchsorted(rows, absolute, side="right") - 1
         return np.asarray(steps[phases] + (absolute - rows[phases]) // sizes[phases])
 
@@ -74,10 +84,14 @@ class Timeline:
 
     def token_of(self, row: N) -> N:
         """The position of the row's first token."""
-        return (self.first_row + row) * self.row_length
+        return self.first_token + row * self.row_length
+
+    def offset_in(self, absolute_row: int, position: int) -> int:
+        """Where the token lies, counted from the start of this row."""
+        return position - self.token_of(absolute_row - self.first_row)
 
     def row_at(self, position: N) -> N:
-        return position // self.row_length - self.first_row
+        return (position - self.first_token) // self.row_length
 
     def with_epoch_of(self, rows: int, *, whole_steps_only: bool) -> "Timeline":
         """One epoch longer. Its last step is filled up, or else left out."""

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamdata.core.chunks import Tags
-from streamdata.core.ragged import Indices, offsets_of
+from streamdata.core.keyed import draw
+from streamdata.core.ragged import Indices, offsets_of, packed_numbers, unpacked_numbers
 
 WHOLE_FILE = 1 << 40  # what a tag's `portion` is out of
 _PIECE_BITS = _TURN_BITS = 28
@@ -34,6 +35,13 @@ class Stand(NamedTuple):
     reached: float
 
 
+class Deal(NamedTuple):
+    """How finely a source is cut before it is dealt to the lanes."""
+
+    slices: int  # of each file
+    bands: int  # of each unit
+
+
 class Reach(Struct, frozen=True, omit_defaults=True):
     """How far a lane has come in one source, by its anchors."""
 
@@ -45,9 +53,42 @@ class Reach(Struct, frozen=True, omit_defaults=True):
     laps: int | None = None  # how often it has started over, where `steps` or a mix makes it
     repeats: tuple[tuple[int, int], ...] = ()  # the passes and the stride of each `multiply`, the nearest first
     kept_levels: int = 0  # under `take` or `sample` anchors say nothing, so the marks of finished passes are kept
+    deal: Deal | None = None  # None where each lane has one stretch of the source
+    lineage: int = 0  # a digest of the stages that split its records, if there are any
 
 
-class Marks(Struct, frozen=True, array_like=True):
+class Children(NamedTuple):
+    """A set of records that `flat_map` made, each as its parent's number and its own."""
+
+    records: Indices
+    numbers: Indices
+
+    @property
+    def keys(self) -> np.ndarray:
+        return draw(draw(0, self.records), self.numbers)
+
+    def pick(self, chosen: np.ndarray) -> "Children":
+        return Children(self.records[chosen], self.numbers[chosen])
+
+    def among(self, others: "Children") -> np.ndarray:
+        return np.isin(self.keys, others.keys)
+
+    @classmethod
+    def union(cls, *parts: "Children") -> "Children":
+        """In order, and each once."""
+        joined = cls(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+        ordered = joined.pick(np.lexsort((joined.numbers, joined.records)))
+        return ordered.pick((np.diff(ordered.records, prepend=-1) != 0) | (np.diff(ordered.numbers, prepend=-1) != 0))
+
+    def packed(self) -> tuple[bytes, ...]:
+        return tuple(packed_numbers(np.diff(column, prepend=0)) for column in self) if len(self.records) else ()
+
+    @classmethod
+    def unpacked(cls, columns: tuple[bytes, ...]) -> "Children":
+        return cls(*(unpacked_numbers(column).cumsum() for column in columns or (b"", b"")))
+
+
+class Marks(Struct, frozen=True, array_like=True, omit_defaults=True):
     """The delivered records of one unit in one pass: bit `i` stands for record `start + i`."""
 
     file: int
@@ -57,6 +98,15 @@ class Marks(Struct, frozen=True, array_like=True):
     bits: bytes
     count: int  # these two tell how much of the file one record is
     portion: int
+    packed_children: tuple[bytes, ...] = ()  # a child is marked by itself, as its siblings may still be to come
+
+    @property
+    def children(self) -> Children:
+        return Children.unpacked(self.packed_children)
+
+    @property
+    def records(self) -> Indices:
+        return self.start + np.flatnonzero(np.unpackbits(np.frombuffer(self.bits, np.uint8), bitorder="little"))
 
     @property
     def number(self) -> int:
@@ -68,12 +118,27 @@ class Marks(Struct, frozen=True, array_like=True):
     def joined(self, other: "Marks") -> "Marks":
         start = min(self.start, other.start)
         both = self.holding(start, self.counted_from(start) | other.counted_from(start))
+        if other.packed_children:
+            both = replace(both, packed_children=Children.union(self.children, other.children).packed())
         return replace(both, count=self.count + other.count, portion=self.portion + other.portion)
+
+    def without(self, other: "Marks") -> "Marks":
+        rest = self.holding(self.start, self.number & ~other.counted_from(self.start))
+        return rest._keeping_children(~self.children.among(other.children)) if self.packed_children else rest
+
+    def from_record(self, start: int) -> "Marks":
+        rest = self.holding(start, self.counted_from(start))
+        return rest._keeping_children(self.children.records >= start) if self.packed_children else rest
+
+    def _keeping_children(self, kept: np.ndarray) -> "Marks":
+        return replace(self, packed_children=self.children.pick(kept).packed())
 
     def holding(self, start: int, number: int) -> "Marks":
         return replace(self, start=start, bits=number.to_bytes((number.bit_length() + 7) // 8, "little"))
 
-    def hold(self, records: Indices) -> np.ndarray:
+    def hold(self, records: Indices, children: Indices | None = None) -> np.ndarray:
+        if children is not None and self.packed_children:
+            return Children(records, children).among(self.children)
         bits = np.append(np.unpackbits(np.frombuffer(self.bits, np.uint8), bitorder="little"), np.uint8(0))
         return np.asarray(bits[np.clip(records - self.start, -1, len(bits) - 1)], dtype=bool)
 
@@ -102,15 +167,20 @@ def marks_of(tags: Tags) -> Marked:
         return {}
     order, begins, keys = _grouped(tags)
     records, counts = tags["record"][order], np.append(begins[1:], len(tags)) - begins
-    starts = np.minimum.reduceat(records, begins)
+    starts, children = np.minimum.reduceat(records, begins), tags["child"][order]
     edges = offsets_of((np.maximum.reduceat(records, begins) - starts) // 8 + 1)
     flags = np.zeros(8 * edges[-1], dtype=bool)
-    flags[records + (8 * edges[:-1] - starts).repeat(counts)] = True
+    flags[records + (8 * edges[:-1] - starts).repeat(counts)] = children == 0
     bits = np.packbits(flags, bitorder="little").tobytes()
     places = (tags[name][order[begins]].tolist() for name in ("file", "signature", "unit"))
     parts = (bits[start:stop] for start, stop in pairwise(edges.tolist()))
     portions = np.add.reduceat(tags["portion"][order], begins).tolist()
-    return dict(zip(keys, map(Marks, *places, starts.tolist(), parts, counts.tolist(), portions), strict=True))
+    marked = dict(zip(keys, map(Marks, *places, starts.tolist(), parts, counts.tolist(), portions), strict=True))
+    for key, begin, count in zip(keys, begins, counts, strict=True) if children.any() else ():
+        if children[begin]:
+            found = Children.union(Children(records[begin : begin + count], children[begin : begin + count]))
+            marked[key] = replace(marked[key], bits=b"", packed_children=found.packed())
+    return marked
 
 
 def with_marks(marked: Marked, tags: Tags) -> Marked:
@@ -119,7 +189,7 @@ def with_marks(marked: Marked, tags: Tags) -> Marked:
 
 def without_marks(marked: Marked, tags: Tags) -> Marked:
     found = ((key, marked[key], new) for key, new in (marks_of(tags) if marked else {}).items() if key in marked)
-    return marked | {key: old.holding(old.start, old.number & ~new.counted_from(old.start)) for key, old, new in found}
+    return marked | {key: old.without(new) for key, old, new in found}
 
 
 def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:
@@ -131,7 +201,7 @@ def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:
             if (stand := reach.readers.get(reader)) is None or visit < (at := visit_number(reader, *stand[:2])):
                 continue
             if visit == at and stand.record > marks.start:
-                marks = marks.holding(stand.record, marks.counted_from(stand.record))
+                marks = marks.from_record(stand.record)
         if level >= reach.level - reach.kept_levels:
             kept[source, level, visit] = marks
     return kept

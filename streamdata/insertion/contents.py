@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.errors import ConfigError, DataError
@@ -34,6 +35,11 @@ class Contents:
     ids: list[ItemId | None] | None
     truncated: int
     filtered: int
+    identities: NDArray[np.uint64]
+
+    def items_digest(self, count: int) -> int:
+        """Of the first `count` items, whatever tokens they give."""
+        return xxhash.xxh3_64_intdigest(self.identities[:count].astype("<u8").tobytes())
 
     @property
     def lengths(self) -> Indices:
@@ -54,9 +60,11 @@ def read_contents(declared: Declared, root: Stage, tokenizer: Tokenizer | None, 
     picked: list[int] = []
     numbers: list[int] = []
     own_ids: dict[int, ItemId] = {}
+    identities: list[int] = []
     truncated = 0
     for group in picked_items(source, options):
         lines += group.lines.tolist()
+        identities += group.identities
         picked += group.numbers.tolist()
         if not group.items:
             continue
@@ -88,6 +96,7 @@ def read_contents(declared: Declared, root: Stage, tokenizer: Tokenizer | None, 
         list(map(own_ids.get, range(len(lines)))) if own_ids else None,
         truncated,
         len(lines) - len(picked),
+        np.array(identities, dtype=np.uint64),
     )
 
 

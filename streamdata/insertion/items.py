@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from streamdata.core.chunks import Records
+from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import START, Scope
 from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
@@ -28,6 +29,7 @@ class Picked(NamedTuple):
     numbers: Indices  # of those that are picked, from the start of the file
     chunk: Records
     items: list[Item]
+    identities: list[int]  # of the whole run of items
 
 
 def scope_of(source: Source) -> Scope:
@@ -40,10 +42,17 @@ def picked_items(source: Source, options: Experiment) -> Iterator[Picked]:
         last = Format(last, FormatOptions(template=options.template, messages=options.messages, column=RENDERED))
     stages, scope, first = [stage for stage in last.walk() if isinstance(stage, PerItem)], scope_of(source), 0
     for whole in read_whole(source):
+        identities = [_identity(record, options) for record in whole.records]
         chunk = whole.retag(index=np.arange(first, first := first + len(whole)))
         for stage in stages:
             chunk = stage.apply(chunk, scope) if len(chunk) else chunk
-        yield Picked(np.abs(whole.tags["place"]), chunk.tags["index"], chunk, list(items_in(chunk, source)))
+        yield Picked(np.abs(whole.tags["place"]), chunk.tags["index"], chunk, list(items_in(chunk, source)), identities)
+
+
+def _identity(record: Record, options: Experiment) -> int:
+    """Of all that the item says, but for how often or where it is to come."""
+    doses = {getattr(options, key, None) for key in ("position_key", "repetitions_key")}
+    return xxhash.xxh3_64_intdigest(ascii(sorted(item for item in record.items() if item[0] not in doses)).encode())
 
 
 def whole_number(item: Item, key: str, option: str, meaning: str) -> int:

@@ -10,8 +10,10 @@ import msgspec
 import numpy as np
 
 from streamdata.core.errors import ConfigError, DataError, first_line
+from streamdata.core.ragged import unpacked_numbers
 from streamdata.core.whole_files import whole_file
-from streamdata.insertion.plan import Plan
+from streamdata.insertion.orders import Delivered
+from streamdata.insertion.plan import Plan, overlaps
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,13 +35,13 @@ def _schema(ids: "pa.Array | None" = None) -> "pa.Schema":
 
 
 class Ledger:
-    """Where every insertion goes, in order of position. Iterating gives a dict for each."""
+    """Where every insertion goes, in order of position, those of earlier runs too. Iterating gives a dict each."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
     def __len__(self) -> int:
-        return len(self._plan)
+        return len(self._plan) + sum(len(earlier.placed.items) for earlier in self._plan.delivered)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for part in self._parts():
@@ -90,6 +92,11 @@ class Ledger:
         # The prefix keeps a spreadsheet from taking a hash for a number.
         hashes = pa.array([f"x{digest:016x}" for digest in plan.hashes.tolist()], pa.string())
         ids = self._ids(for_spreadsheets=for_spreadsheets)
+        if earlier := [self._earlier_part(one, hashes, ids, for_spreadsheets) for one in plan.delivered]:
+            table = pa.Table.from_batches(earlier).sort_by("position")
+            starts, column = table["position"].to_numpy(), table.column_names.index("overlap")
+            marks = pa.array(overlaps(starts, starts + table["length"].to_numpy()))
+            yield from table.set_column(column, "overlap", marks).to_batches(_ROWS_AT_ONCE)
         for start in range(0, len(plan), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             items, positions = plan.items[part], plan.positions[part]
@@ -108,6 +115,32 @@ class Ledger:
                 *([] if ids is None else [ids.take(items)]),
             ]
             yield pa.record_batch(columns, schema=_schema(ids))
+
+    def _earlier_part(
+        self, earlier: Delivered, hashes: "pa.Array", ids: "pa.Array | None", for_spreadsheets: bool
+    ) -> "pa.RecordBatch":
+        """What only the experiment's file can tell is left empty where the run no longer has that as it was."""
+        import pyarrow as pa
+
+        plan, (_, timeline, order, (positions, items, repetitions)) = self._plan, earlier
+        index = next((i for i, now in enumerate(plan.orders.orders) if now.name == order.name), None)
+        same_tokens = index is not None and plan.orders.orders[index].tokens_digest == order.tokens_digest
+        in_plan = pa.nulls(len(items), pa.int64()) if index is None else pa.array(items + plan.first_items[index])
+        name = _LIKE_A_FORMULA.sub("'", order.name) if for_spreadsheets else order.name
+        columns = [
+            pa.repeat(name, len(items)),
+            items.astype(np.int64),
+            pa.array(plan.lines).take(in_plan),
+            repetitions.astype(np.int64),
+            positions,
+            unpacked_numbers(order.lengths)[items],
+            timeline.steps_at(positions) if timeline.end_step is not None else pa.nulls(len(items), pa.int64()),
+            hashes.take(in_plan) if same_tokens else pa.nulls(len(items), pa.string()),
+            pa.repeat("boundary" if order.at_boundary else "overwrite", len(items)),
+            np.zeros(len(items), dtype=bool),
+            *([] if ids is None else [ids.take(in_plan)]),
+        ]
+        return pa.record_batch(columns, schema=_schema(ids))
 
 
 def read_ledger(path: Path, schema: "pa.Schema") -> "pa.Table":

@@ -52,7 +52,9 @@ def write_insertions(plan: Plan, rows: Rows, dense: Dense, row_starts: Indices) 
             _refuse_padding_before_conversations(plan, due, start, int(dense.lengths[number]))
         for one in sorted(due, key=lambda one: one.item):
             row.write(one.offset, {"input_ids": one.ids, "labels": one.labels})
-            written.append(Written(start // row.width, one.insertion, start + one.offset))
+            written.append(
+                Written(plan.timeline.first_row + plan.timeline.row_at(start), one.insertion, start + one.offset)
+            )
     return dense, written
 
 

@@ -13,7 +13,16 @@ from streamdata.core.timeline import Timeline
 from streamdata.insertion.contents import content_hash
 from streamdata.insertion.experiments import Declared, Explicit
 from streamdata.insertion.items import ItemId
+from streamdata.insertion.orders import Delivered, RunOrders
 from streamdata.tokenization.base import Encoded
+
+
+def overlaps(starts: Indices, stops: Indices) -> NDArray[np.bool_]:
+    """Which of these spans, in order of their starts, share a position with another."""
+    marks = np.zeros(len(starts), dtype=bool)
+    marks[1:] = starts[1:] < np.maximum.accumulate(stops)[:-1]
+    marks[:-1] |= stops[:-1] > starts[1:]
+    return marks
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +34,8 @@ class Plan:
 
     timeline: Timeline
     experiments: Sequence[Declared]
+    orders: RunOrders
+    delivered: Sequence[Delivered]  # by the runs that this one continues; the arrays hold only what is still due
     truncated: list[int]  # items, by experiment
     filtered: list[int]
     conversations: list[bool]
@@ -66,10 +77,8 @@ class Plan:
         """For each insertion, whether it shares a position with another."""
         explicit = np.flatnonzero(self.is_explicit[self.items])
         starts = self.positions[explicit]
-        stops = starts + self.lengths[self.items[explicit]]
         marks = np.zeros(len(self), dtype=bool)
-        marks[explicit[1:]] = starts[1:] < np.maximum.accumulate(stops)[:-1]
-        marks[explicit[:-1]] |= stops[:-1] > starts[1:]
+        marks[explicit] = overlaps(starts, starts + self.lengths[self.items[explicit]])
         return marks
 
     def count_reaching_past(self, position: int) -> int:

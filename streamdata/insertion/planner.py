@@ -1,30 +1,24 @@
 """Works out the plan from the config alone, so that it is the same on every rank."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.keyed import draw, make_key, permutation
+from streamdata.core.errors import ConfigError, StateError
+from streamdata.core.keyed import make_key, permutation
 from streamdata.core.log import warn
-from streamdata.core.ragged import Indices, offsets_of
+from streamdata.core.ragged import Indices, offsets_of, packed_numbers, unpacked_numbers
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
 from streamdata.insertion.contents import Contents, read_contents
-from streamdata.insertion.experiments import Declared, Explicit, Random, RandomRange
-from streamdata.insertion.placement import Area, Occupied, RangeFullError, in_order, place
+from streamdata.insertion.experiments import Declared, Random, RandomRange
+from streamdata.insertion.orders import Delivered, Order, Placed, RunOrders, delivered_by, place_all
+from streamdata.insertion.placement import in_order
 from streamdata.insertion.plan import Plan
 from streamdata.tokenization.base import Encoded, Tokenizer
 
 _MOST_INSERTIONS = 1 << 31
-
-
-class Placed(NamedTuple):
-    positions: Indices
-    items: NDArray[np.int32]
-    repetitions: NDArray[np.int32]
 
 
 def make_plan(
@@ -33,32 +27,20 @@ def make_plan(
     tokenizer: Tokenizer | None,
     timeline: Timeline,
     seed: int,
+    earlier_runs: Sequence[RunOrders],
     *,
     padded: bool,
 ) -> Plan:
     contents = [read_contents(declared, root, tokenizer, timeline.row_length) for declared in experiments]
     first_items = offsets_of([len(content.lines) for content in contents])
-    nothing = np.zeros(0, dtype=np.int64)
-    # Explicit insertions go first, then the others in list order, so that appending an experiment moves nothing.
-    explicit = [c for one, c in zip(experiments, contents, strict=True) if isinstance(one.options, Explicit)]
-    occupied = Occupied(
-        np.concatenate([nothing, *(c.numbers[c.lengths > 0] for c in explicit)]),
-        np.concatenate([nothing, *((c.numbers + c.lengths)[c.lengths > 0] for c in explicit)]),
-    )
-    parts = [Placed(nothing, nothing.astype(np.int32), nothing.astype(np.int32))]
-    for declared, content, first in zip(experiments, contents, first_items.tolist(), strict=False):
-        if isinstance(declared.options, Random):
-            # Where a row's padding begins is not known ahead, so only its start is sure to lie before it.
-            at_row_starts = padded and content.labels is not None and declared.options.placement == "overwrite"
-            area = Area(*bounds_of(declared.name, declared.options, timeline), timeline.row_length, at_row_starts)
-            placed = _place_randomly(declared.name, declared.options, content, area, seed, occupied)
-        else:
-            items = np.flatnonzero(content.lengths).astype(np.int32)
-            placed = Placed(content.numbers[items], items, np.zeros_like(items))
+    nothing, delivered = np.zeros(0, dtype=np.int64), delivered_by(earlier_runs)
+    pairs = zip(experiments, contents, strict=True)
+    orders = RunOrders(timeline, [_order(*pair, timeline, seed, delivered, padded=padded) for pair in pairs])
+    parts = place_all(orders, delivered)
+    for declared, content, placed, first in zip(experiments, contents, parts, first_items.tolist(), strict=False):
         _warn_if_outside(declared, placed, content, timeline)
-        parts.append(placed._replace(items=placed.items + np.int32(first)))
-    del occupied
-    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+        np.add(placed.items, first, out=placed.items)
+    columns, placed = list(Placed.join(parts)), Placed.join([])
     parts.clear()
     positions, order = in_order(columns.pop(0))
     ids = np.concatenate([nothing.astype(np.int32), *(content.tokens.ids for content in contents)])
@@ -68,6 +50,8 @@ def make_plan(
     plan = Plan(
         timeline,
         experiments,
+        orders,
+        delivered,
         [content.truncated for content in contents],
         [content.filtered for content in contents],
         conversations,
@@ -88,35 +72,62 @@ def make_plan(
     return plan
 
 
-def _place_randomly(name: str, options: Random, content: Contents, area: Area, seed: int, occupied: Occupied) -> Placed:
-    key = make_key(seed if options.seed is None else options.seed, "insertion", name)
-    usable = np.flatnonzero(content.lengths).astype(np.int32)
+def _order(
+    declared: Declared,
+    content: Contents,
+    timeline: Timeline,
+    seed: int,
+    delivered: Sequence[Delivered],
+    *,
+    padded: bool,
+) -> Order:
+    name, options = declared.name, declared.options
+    earlier = [one for one in delivered if one.order.name == name]
+    for order in [one.order for one in earlier if len(one.placed.items)][-1:]:
+        if content.items_digest(len(unpacked_numbers(order.lengths))) != order.items_digest:
+            raise StateError(
+                f"continue_from: the items of experiment '{name}' are not those that the earlier run has inserted, so "
+                "their copies cannot be counted on. Keep them, and add new ones at the end of the file; or give the "
+                "experiment another name, to start it anew."
+            )
+    key, numbers, area = (
+        make_key(seed if options.seed is None else options.seed, "insertion", name),
+        content.numbers,
+        None,
+    )
+    if isinstance(options, Random):
+        # The first run's key, so that the same items get the extra copy of a fraction, whatever the seed is now.
+        numbers = _doses(name, options, content, earlier[0].order.key if earlier else key)
+        # Where a row's padding begins is not known ahead, so only its start is sure to lie before it.
+        at_row_starts = padded and content.labels is not None and options.placement == "overwrite"
+        area = (*bounds_of(name, options, timeline), at_row_starts)
+    return Order(
+        name,
+        packed_numbers(content.lengths),
+        packed_numbers(numbers),
+        key,
+        area,
+        getattr(options, "placement", None) == "boundary",
+        content.items_digest(len(content.lines)),
+        xxhash.xxh3_64_intdigest(
+            b"".join(ids.tobytes() for ids in (content.tokens.ids, content.labels) if ids is not None)
+        ),
+    )
+
+
+def _doses(name: str, options: Random, content: Contents, key: int) -> Indices:
+    """How many copies of each item are asked for."""
+    usable = np.flatnonzero(content.lengths)
     doses = (
         content.numbers[usable] if options.repetitions_key is not None else np.full(len(usable), options.repetitions)
     )
     if doses.sum(dtype=np.float64) >= _MOST_INSERTIONS:
         raise ConfigError(f"Experiment '{name}' asks for more than {_MOST_INSERTIONS:,} insertions. Lower repetitions.")
-    counts = doses.astype(np.int64)
+    counts = np.zeros(len(content.lines), dtype=np.int64)
+    counts[usable] = doses
     extra = int(options.repetitions % 1 * len(usable) + 0.5)
-    counts[permutation(make_key(key, "fraction"), len(usable))[:extra]] += 1
-    needed = int((counts * content.lengths[usable]).sum())
-    try:
-        if needed > area.high - area.low:
-            raise RangeFullError
-        items = np.repeat(usable, counts)
-        repetitions = (np.arange(len(items)) - np.repeat(offsets_of(counts)[:-1], counts)).astype(np.int32)
-        if not needed:
-            return Placed(items.astype(np.int64), items, repetitions)
-        keys = draw(draw(key, np.arange(len(content.lines)))[items], repetitions)
-        return Placed(place(keys, content.lengths.astype(np.int32)[items], area, occupied), items, repetitions)
-    except RangeFullError:
-        raise ConfigError(
-            f"Experiment '{name}': the range {area.low:,} to {area.high:,} is too full for {int(counts.sum()):,} more "
-            f"insertions of {needed:,} tokens in all, each within a row of {area.row_length}. "
-            "Widen the range, lengthen the run, or lower repetitions."
-            + " A padded row takes one conversation, or several with placement: boundary."
-            * area.at_row_starts
-        ) from None
+    counts[usable[permutation(make_key(key, "fraction"), len(usable))[:extra]]] += 1
+    return counts
 
 
 def bounds_of(name: str, options: Random, timeline: Timeline) -> tuple[int, int]:
@@ -145,12 +156,14 @@ def _warn_if_outside(declared: Declared, placed: Placed, content: Contents, time
     start, stop = timeline.tokens
     if stop is None:
         return
-    outside = (placed.positions < start) | (placed.positions + content.lengths[placed.items] > stop)
+    ends = placed.positions + content.lengths[placed.items]
+    # A continued run writes the rest of an insertion that the one before it began.
+    outside = (ends <= start if timeline.origin else placed.positions < start) | (ends > stop)
     run = f"outside the run (tokens {start} to {stop})"
     lost = f"{int(outside.sum())} of {len(outside)} insertions will never be trained on"
     if isinstance(declared.options, RandomRange):
         low, high = bounds_of(declared.name, declared.options, timeline)
-        if low < start or high > stop:
+        if outside.any() if timeline.origin else low < start or high > stop:
             warn(f"Experiment '{declared.name}': its range {low} to {high} extends {run}, so {lost}.")
     elif outside.any():
         warn(

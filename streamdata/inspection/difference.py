@@ -86,7 +86,7 @@ def _spans(run: Run, stretch: Stretch) -> np.ndarray:
     for one in stretch.written:
         item = run.plan.items[one.insertion]
         pushes = run.plan.at_boundary[item]
-        offset = (one.position if pushes else int(run.plan.positions[one.insertion])) - one.row * length
+        offset = run.timeline.offset_in(one.row, one.position if pushes else int(run.plan.positions[one.insertion]))
         marked[one.row - stretch.first, max(0, offset) : length if pushes else offset + run.plan.lengths[item]] = True
     return marked
 

@@ -73,7 +73,7 @@ def cut_before(run: Run, before: str) -> Run:
     """One epoch of the stream as it stands before that stage."""
     if run.experiments:
         warn("export: insertions are made in rows, so this export has none.")
-    return Run(variants.cut_before(run.root, before), run.given_seed)
+    return run.of_tree(variants.cut_before(run.tree, before))
 
 
 def _records(content: Records | Documents | Dense, run: Run, columns: list[str] | None) -> Iterator[Record]:

@@ -30,7 +30,7 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
             sizes = runner.read(1)[1].deliveries.tags["size"]
     report: dict[str, Any] = {
         "seed": run.seed,
-        "pipeline": _branch(run.root, iter(run.program.sources)),
+        "pipeline": _branch(run.tree, iter(run.program.sources)),
         "first_row_read": read,
     }
     if tokenizer := run.program.tokenizer:

@@ -28,6 +28,8 @@ def own_part(tasks: Sequence[T], part: int, parts: int) -> Sequence[T]:
 def tasks_of(run: Run, part: int, parts: int) -> Sequence[Task]:
     """Each epoch and lane of the run that falls to this part."""
     epochs = math.ceil(run.length.epochs) if isinstance(run.length, Epochs) else 1
+    if run.program.epochs_go_on:  # a lane's epochs can only be run in turn
+        return [(epoch, lane) for epoch in range(epochs) for lane in own_part(range(run.lanes), part, parts)]
     return own_part([(epoch, lane) for epoch in range(epochs) for lane in range(run.lanes)], part, parts)
 
 

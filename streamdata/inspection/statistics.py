@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.chunks import Documents, Records, Rows
-from streamdata.core.counts import Count, Counts, summed
+from streamdata.core.counts import Count, Counts, kept, summed
 from streamdata.core.cursor import Cursor
 from streamdata.core.log import Progress
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
-from streamdata.runtime.loading.stats import by_source, kept
+from streamdata.runtime.loading.stats import by_source
 from streamdata.runtime.program import variants
 from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
@@ -51,7 +51,7 @@ def statistics(run: Run, limit: int | None, progress: Progress, most_lanes: int 
     """`limit` is how many documents to look at, in at most `most_lanes` lanes, before estimating the rest."""
     run.list_files()
     measure, timeline, cycles = _Measure(), run.program.timeline, isinstance(run.length, Steps)
-    root = Run(variants.to_measure(run.root, without_weights=cycles)).program.root
+    root = run.of_tree(variants.to_measure(run.tree, without_weights=cycles)).program.root
     count = run.lanes if limit is None else min(run.lanes, most_lanes)
     for done in range(count):
         report_progress = partial(_within, progress, done, count)

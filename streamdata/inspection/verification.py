@@ -1,6 +1,8 @@
 """`verify`: checks the ledger against the stream, and both against what a real run received."""
 
 import json
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +40,22 @@ def verify(
     step: int | None = None,
     state: str | None = None,
 ) -> dict[str, Any]:
+    files = audit_files(audit) if audit is not None else []
+    if state is None and (headed := [file for file in files if file.header]):
+        run = replace(run, adopted_edition=headed[-1].edition)
     run, known = with_state(run, state)
     run.require_rows("verify")
     findings, rows = Findings(), rows_until(run, until)
     if ledger is not None:
         _compare_ledgers(run, ledger, findings)
-    files = audit_files(audit) if audit is not None else []
+    earlier = _received_earlier(run, [file for file in files if file.header], findings)
+    files = [file for file in files if not file.header or file.earlier_runs == len(run.earlier_orders)]
     epochs = sorted({file.header["epoch"] for file in files if file.header}) or [known.epoch]
     report: dict[str, Any] = {"rows": 0, "redone_rows": 0, "epochs": epochs}
     expected, received = (np.zeros(len(run.plan.lines), dtype=np.int64) for _ in range(2))
     for epoch in epochs:
         logged = (
-            _Received(run, [f for f in files if f.header.get("epoch", epoch) == epoch], findings) if files else None
+            _Received(run, [f for f in files if f.header.get("epoch", epoch) == epoch], findings) if audit else None
         )
         # For each insertion, how many of its tokens stood in the stream, and how many of those reached a rank.
         present, delivered = (np.zeros(len(run.plan), dtype=np.int64) for _ in range(2))
@@ -76,8 +82,42 @@ def verify(
         report["rows"] += done - position.row
         if logged:
             report["redone_rows"] += logged.finish(done, whole=rows is None)
+    for index, declared in enumerate(run.experiments):
+        for counts, items in zip((expected, received), earlier.get(declared.name, ()), strict=False):
+            np.add.at(counts, run.plan.first_items[index] + np.array(items, dtype=np.int64), 1)
     report["experiments"] = _by_item(run, expected, received, findings)
     return {"ok": not findings.count, "differences": findings.count, "findings": findings.listed, **report}
+
+
+def _received_earlier(run: Run, files: list[AuditFile], findings: Findings) -> dict[str, tuple[list[int], list[int]]]:
+    """By experiment, an item for each copy that the earlier runs were to deliver, and for each that they did.
+
+    Their rows cannot be made again, so their logs are compared with the ledger. A run without logs is trusted.
+    """
+    by_name: dict[str, tuple[list[int], list[int]]] = {}
+    for number, orders in enumerate(run.earlier_orders):
+        logs, by_row = [file for file in files if file.earlier_runs == number], dict[int, list[dict[str, Any]]]()
+        for batch in (batch for file in logs for batch in file.batches()):
+            if isinstance(batch, str):
+                findings.add(batch)
+                continue
+            by_row |= {row: [one for one in batch["insertions"] if one["row"] == row] for row in batch["rows"]}
+        # What came after the checkpoint was not kept, and an insertion that the checkpoint cut is the next run's.
+        logged = Counter(
+            (one["experiment"], one["item"], one["repetition"])
+            for row, insertions in by_row.items()
+            for one in insertions
+            if row < orders.stop[0]
+            and 0 < orders.timeline.offset_in(row, one["position"] + one["length"]) <= orders.timeline.row_length
+        )
+        for _, _, order, placed in (one for one in run.plan.delivered if one.run == number):
+            expected, received = by_name.setdefault(order.name, ([], []))
+            for item, repetition in zip(placed.items.tolist(), placed.repetitions.tolist(), strict=True):
+                expected.append(item)
+                received += [item] * (logged.pop((order.name, item, repetition), 0) if logs else 1)
+        for name, item, _ in logged if orders.orders else ():
+            findings.add(f"the audit of an earlier run has item {item} of '{name}' where the ledger does not")
+    return by_name
 
 
 def _compare_ledgers(run: Run, path: Path, findings: Findings) -> None:
@@ -101,14 +141,14 @@ def _compare_ledgers(run: Run, path: Path, findings: Findings) -> None:
 
 def _tokens_in_place(run: Run, stretch: Stretch) -> list[tuple[Written, int]]:
     """For each insertion in these rows, how many of its tokens are where they should be."""
-    plan, length, counted = run.plan, run.timeline.row_length, []
+    plan, length, row_at, counted = run.plan, run.timeline.row_length, run.timeline.row_at, []
     ids, labels = stretch.content.fields["input_ids"], stretch.content.labels
     covered: dict[int, np.ndarray] = {}  # by an insertion that is listed later, and so wins
     for one in sorted(stretch.written, key=lambda one: -int(plan.items[one.insertion])):
         planned = int(plan.positions[one.insertion])
         content, masked = plan.ids_and_labels(int(plan.items[one.insertion]))
-        movable = plan.at_boundary[plan.items[one.insertion]] and one.position // length == planned // length
-        offset, row = one.position - one.row * length, one.row - stretch.first
+        movable = plan.at_boundary[plan.items[one.insertion]] and row_at(one.position) == row_at(planned)
+        offset, row = run.timeline.offset_in(one.row, one.position), one.row - stretch.first
         start, stop = max(0, offset), min(length, offset + len(content))
         own = slice(start - offset, stop - offset)
         right = (ids[row, start:stop] == content[own]) & (labels[row, start:stop] == masked[own])

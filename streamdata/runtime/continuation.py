@@ -1,89 +1,127 @@
-"""What a run takes over from the state that it continues, and the report on that."""
+"""What a run takes over from the state that it continues."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from streamdata.sources.source import Source
+from streamdata.core.edition import Edition, HoldoutRule
+from streamdata.core.errors import StateError
+from streamdata.insertion.orders import RunOrders
+from streamdata.sources.source import Past, Source, Withholding
+from streamdata.sources.usage.account import Account
 from streamdata.sources.usage.history import History
+from streamdata.sources.usage.inheritance import Generation, unclaimed
 
 _UNNAMED = ("source", "")
 
 
+class Inherited(NamedTuple):
+    """The part that each state of the run holds, so that it needs no older state."""
+
+    first_pass: int  # keys the run's shuffles, so that it does not repeat the old one's orders
+    histories: dict[str, History]  # by the name of the source, for edition 1
+    accounts: dict[str, Account] = {}  # noqa: RUF012 - never changed
+    remembered: Sequence[Generation] = ()  # of files that the run does not have
+    withheld: dict[str, Withholding] = {}  # noqa: RUF012 - by source, the least that any run has kept back
+    holdout: HoldoutRule | None = None
+    orders: Sequence[RunOrders] = ()  # of each earlier run
+    origin: tuple[int, int] | None = None  # the rows and tokens that they have trained on
+
+
 class Continuation(NamedTuple):
-    step: int | None
-    first_pass: int  # keys the new run's shuffles, so that it does not repeat the old one's orders
-    histories: dict[str, History]  # by the name of the source
-    names: list[str]  # of the old run's own sources
+    """Either read from the state that the run continues, or taken over from a state of the run itself."""
+
+    inherited: Inherited
     digest: str
+    adopted: bool = False  # from a state of the run itself, whose fingerprint has `digest`
+    step: int | None = None
+    generations: tuple[Generation, ...] = ()  # the old run's own sources, and then those that it remembered
+    names: Sequence[str] = ()  # of the old run's own sources
+    edition: int = 1
+    old_format: bool = False  # of a release whose runs may have continued it under edition 1
+    uncounted_insertions: bool = False  # it has had some, but does not say which
+
+    def past_of(self, edition: Edition, label: str) -> Past:
+        if not edition.settles_past:
+            return Past(history=self.inherited.histories.get(label))
+        return Past(generations=self.generations, account=self.inherited.accounts.get(label))
+
+    def to_save(self, edition: Edition, sources: Sequence[Source]) -> Inherited:
+        if self.adopted:
+            return self.inherited
+        if not edition.settles_past:
+            return Inherited(self.inherited.first_pass, self.inherited.histories)
+        claimed = [bequest for source in sources for bequest in source.bequests]
+        withheld = {source.label: least for source in sources if (least := self._least_withheld(source))}
+        return self.inherited._replace(
+            histories={},
+            accounts={source.label: source.account for source in sources if source.account},
+            remembered=(remembered := unclaimed(self.generations, claimed)),
+            withheld={
+                name: self.inherited.withheld[name]
+                for old in remembered
+                for name in old
+                if name in self.inherited.withheld
+            }
+            | withheld,
+        )
 
     def named_for(self, sources: Sequence[Source]) -> "Continuation":
         """A lone source that had no name is the one that now has its files."""
         if len(self.names) != 1 or (old := self.names[0]) not in _UNNAMED or old in (one.label for one in sources):
             return self
-        heirs = [one.label for one in sources if len(sources) == 1 or one.shares_files_with(self.histories.get(old))]
+        histories = self.inherited.histories
+        heirs = [one.label for one in sources if len(sources) == 1 or one.shares_files_with(histories.get(old))]
         if len(heirs) != 1:
             return self
-        histories = {heirs[0] if name == old else name: history for name, history in self.histories.items()}
-        return self._replace(histories=histories, names=heirs)
+        histories = {heirs[0] if name == old else name: history for name, history in histories.items()}
+        return self._replace(inherited=self.inherited._replace(histories=histories), names=heirs)
 
-    def report(self, sources: Sequence[Source]) -> dict[str, Any]:
-        labels = [source.label for source in sources]
-        gone = [name for name in self.names if name not in labels]
-        new = [source for source in sources if source.history is None]
-        return {
-            "step": self.step,
-            "sources": {source.label: _carried_over(source) for source in sources if source.history},
-            "new_sources": [source.label for source in new],
-            "gone_sources": gone,
-            "renamed": {
-                one.label: name for one in new for name in gone if one.shares_files_with(self.histories.get(name))
-            },
-        }
+    def obstacle(self, edition: Edition, sources: Sequence[Source], *, inserts: bool) -> StateError | None:
+        """Why this stream cannot continue the state, if it cannot."""
+        if self.adopted:
+            return None
+        if self.edition > edition.number:
+            return StateError(
+                f"continue_from: the state is of edition {self.edition}, and a run cannot go back to edition "
+                f"{edition.number}. Remove the stream's edition."
+            )
+        if not edition.settles_past:
+            return None
+        if inserts and self.uncounted_insertions:
+            return StateError(
+                "continue_from: this state is from version 1.1.0 or older, and does not say which insertions its run "
+                "has had, so they would come again. Load it with the old config and save it again: that state can be "
+                "continued."
+            )
+        for source in sources:
+            if (old := self._least_withheld(source)) and not _is_within(new := source.route.withholding, old):
+                return StateError(
+                    f"continue_from: holdout would now withhold records of '{source.label}' that were trained on, as "
+                    f"{_change(old, new)}. Keep holdout and the stages before it as they were, or lower its fraction. "
+                    "New stages can go after it."
+                )
+        return None
 
-
-def _carried_over(source: Source) -> dict[str, Any]:
-    history, leftovers, listing = source.history, source.leftovers, source.listing
-    assert history is not None and leftovers is not None
-    known, passes = leftovers.known.tolist(), history.passes_in_lap
-    levels = range(min(passes, leftovers.depth))
-    left = (
-        sum(int(leftovers.sizes(level).sum()) for level in levels) / sum(listing.sizes) + passes - len(levels)
-    ) / passes
-    found, names = set(known), set(history.listing.names)
-    changed = {name for name, old in zip(listing.names, known, strict=True) if old < 0 and name in names}
-    old_names = history.listing.names[: history.listed]
-    return {
-        "used": round(1 - left, 4),
-        "left": round(left, 4),
-        "new_files": [name for name, old in zip(listing.names, known, strict=True) if old < 0 and name not in changed],
-        "gone_files": [name for old, name in enumerate(old_names) if old not in found and name not in changed],
-        "changed_files": sorted(changed),
-    }
+    def _least_withheld(self, source: Source) -> Withholding | None:
+        """None if no earlier run has trained on its files."""
+        names = (bequest.name for bequest in source.bequests if bequest.taken.any())
+        return least_withheld([self.inherited.withheld[name] for name in names if name in self.inherited.withheld])
 
 
-def in_words(report: dict[str, Any]) -> list[str]:
-    """A clause for each source."""
-    clauses = []
-    for name, source in report["sources"].items():
-        found = {how: source[f"{how}_files"] for how in ("new", "gone", "changed")}
-        files = (f", {len(names)} file(s) {how} ({_some(names)})" for how, names in found.items() if names)
-        clauses.append(f"{name}: about {source['used']:.1%} used and {source['left']:.1%} left{''.join(files)}")
-    return clauses + [f"{name}: {how}" for how in ("new", "gone") for name in report[f"{how}_sources"]]
+def least_withheld(all_runs: Sequence[Withholding]) -> Withholding | None:
+    """What none of these runs has trained on."""
+    least = min(all_runs, key=lambda one: one.fraction, default=None)
+    return least if least is None or all(_is_within(least, other) for other in all_runs) else Withholding()
 
 
-def warnings_in(report: dict[str, Any]) -> list[str]:
-    renamed = [
-        f"continue_from: source '{new}' is new, but has files of '{old}', which is gone. Sources are matched by name, "
-        f"so all its records come again. If it was only renamed, call it '{old}' as before."
-        for new, old in report["renamed"].items()
-    ]
-    return renamed + [
-        f"continue_from: in '{name}', {_some(source['changed_files'])} changed, or is read in another way, and so "
-        "counts as new: all its records come, also those that were used."
-        for name, source in report["sources"].items()
-        if source["changed_files"]
-    ]
+def _is_within(new: Withholding, old: Withholding) -> bool:
+    alike = new.column == old.column and (new.changes == old.changes or None in (new.changes, old.changes))
+    return not new.fraction or (alike and new.fraction <= old.fraction)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _change(old: Withholding, new: Withholding) -> str:
+    if new.fraction > old.fraction:
+        return f"its fraction is {new.fraction}, and an earlier run withheld {old.fraction or 'nothing'}"
+    if new.column != old.column:
+        return f"it hashes {new.column or 'the content'} in place of {old.column or 'the content'}"
+    return "the map, flat_map or format stages before it have changed"

@@ -52,6 +52,15 @@ class Catalog(ABC):
     def identity(self) -> str:
         """What a saved state must match."""
 
+    @property
+    def nbytes(self) -> float:
+        """The size of all parts; infinite if that is not known."""
+        return float(self.sizes.sum()) if self.sized else np.inf
+
+    def versions(self) -> list[str]:
+        """Of each part, what changes when it is replaced, and in a mirror."""
+        return []
+
     @cached_property
     def schema_nulls(self) -> SchemaNulls:
         return SchemaNulls(self.open)
@@ -102,6 +111,9 @@ class FileCatalog(Catalog):
 
     def name(self, part: int) -> str:
         return self._names[part]
+
+    def versions(self) -> list[str]:
+        return [entry.version for _, entry in self._files]
 
     def identity(self) -> str:
         listing = "\n".join(f"{name}\t{size}" for name, size in zip(self._names, self.sizes.tolist(), strict=True))

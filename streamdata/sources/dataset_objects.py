@@ -78,6 +78,10 @@ class TableCatalog(Catalog, DataFile):
         self.sizes = np.array([rows])
         self.weights = [min(_UNIT_ROWS, rows - start) for start in range(0, rows, _UNIT_ROWS)]
 
+    @property
+    def nbytes(self) -> float:
+        return len(self._dataset) * _ASSUMED_ROW_BYTES
+
     def open(self, part: int) -> DataFile:
         return self
 

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableEr
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
-from streamdata.sources.usage.leftovers import Leftovers
-from streamdata.sources.usage.units import UnitUse
+from streamdata.sources.usage.account import IsLeft
+from streamdata.sources.usage.passages import Offer
 
 # Each shuffled source has units open in every lane, so with more sources each unit may hold less.
 _SOURCES_AT_FULL_SIZE, _MOST_SHRINK = 6, 8
@@ -46,7 +46,7 @@ class _Visit(NamedTuple):
     begins: float  # as a fraction of the whole list
     lasts: float
     portion: int  # how much of its file the unit is
-    use: UnitUse | None  # by an earlier run
+    is_left: IsLeft | None  # by an earlier run
     span: object  # keeps the file's reads large
 
 
@@ -78,14 +78,24 @@ class Reader(Stage[Items, ReaderState]):
     readers: int
     pieces: Pieces
     key: int | None
-    leftovers: Leftovers | None
+    leftovers: Offer | None
 
     @property
     def kind(self) -> Kind:
         return self.location.reading.options.kind
 
-    def share_of_source(self, lanes: int) -> float:
-        return int(self.pieces.weights.sum()) / self.pieces.stripes / (int(self.location.catalog.sizes.sum()) * lanes)
+    def _share_of_source(self, lane: Lane) -> float:
+        catalog, pieces = self.location.catalog, self.pieces
+        share = int(pieces.weights.sum()) / (int(catalog.sizes.sum()) * lane.count * (pieces.deal or (1,))[0])
+        if pieces.stripes == 1:
+            return share
+        with suppress(UnreadableError):  # which reading it has reported
+            return share * pieces.share_of_stripe(self._offered_weights(int(pieces.files[0]), lane), self.key)
+        return 0.0
+
+    def _offered_weights(self, file: int, lane: Lane) -> list[int]:
+        weights = self.location.catalog.open(file).weights
+        return self.leftovers.weights(file, weights, lane.level) if self.leftovers else weights
 
     def has_nothing(self) -> bool:
         """Whether this is a stripe without units, where that is quick to tell."""
@@ -102,12 +112,14 @@ class Reader(Stage[Items, ReaderState]):
         need = Need(lane.columns, shrink_in(lane))
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
         parcels = flat_ahead(partial(self._read_unused, lane, need), self._visits(lane, piece, turn, width), width, 1)
-        of_source = self.share_of_source(lane.count)
+        of_source = cache(partial(self._share_of_source, lane))
         with closing(Ahead(parcels) if catalog.remote else parcels) as loaded:
             yield Anchor(own)
             for visit, first, parcel in loaded:
                 resumed = (visit.piece, visit.turn) == (piece, turn)
-                if resumed and own.signature not in {None, visit.data_file.signature}:
+                signature = short_signature(visit.data_file.signature)
+                changed = lane.signatures.get((self.source, visit.file), signature) != signature
+                if changed or (resumed and own.signature not in {None, visit.data_file.signature}):
                     raise StateError(
                         f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
                         "content. Restore the file, or give it a new name and use continue_from(state)."
@@ -117,20 +129,18 @@ class Reader(Stage[Items, ReaderState]):
                     yield Anchor(ReaderState(visit.piece, visit.turn, start, visit.data_file.signature, reached))
                     end = int(parcel.starts[-1] + parcel.sizes[-1])
                     now = visit.begins + visit.lasts * min(1.0, end / parcel.total)
-                    scope.count(self.source, "passes", (now - reached) * of_source)
+                    scope.count(self.source, "passes", (now - reached) * of_source())
                     reached = now
                     yield from past_faults(self._deliver(scope, visit, parcel, first, start), lane.faults)
-        scope.count(self.source, "passes", (1 - reached) * of_source)
+        scope.count(self.source, "passes", (1 - reached) * of_source())
 
     def _visits(self, lane: Lane, first_piece: int, first_turn: int, width: int) -> Generator[_Visit, None, None]:
         edges = offsets_of(self.pieces.weights)
 
         def opened(piece: int) -> Iterator[tuple[int, DataFile, object]]:
             file = int(self.pieces.files[piece])
-            start, stop = (
-                bound[piece] / self.pieces.wholes[piece] for bound in (self.pieces.starts, self.pieces.stops)
-            )
-            span = self.location.catalog.expect(file, start, stop) if self.key is None else None
+            stretch = self.pieces.stretch(piece) if self.key is None else None
+            span = stretch and self.location.catalog.expect(file, *stretch)
             with self._naming_faults(file):
                 data_file = self.location.catalog.open(file)
             yield piece, data_file, span
@@ -140,22 +150,23 @@ class Reader(Stage[Items, ReaderState]):
         for piece, data_file, span in flat_ahead(lambda n: past_faults(opened(n), lane.faults), pieces, files_ahead):
             file, weights = int(self.pieces.files[piece]), data_file.weights
             shares = self.pieces.units(piece, left.weights(file, weights, lane.level) if left else weights, self.key)
-            total, uses = sum(weights), left and left.uses(file, weights)
+            total = sum(weights)
             before = [0, *accumulate(share.weight for share in shares)]
             begins, lasts = int(edges[piece]) / int(edges[-1]), int(edges[piece + 1] - edges[piece]) / int(edges[-1])
             groups = draw(make_key(self.location.catalog.name(file)), [share.unit for share in shares]).tolist()
             for turn in range(first_turn if piece == first_piece else 0, len(shares)):
                 start, length = begins + lasts * (before[turn] / before[-1]), lasts * (shares[turn].weight / before[-1])
                 share = shares[turn]
-                portion, use = weights[share.unit] * WHOLE_FILE // total, uses[share.unit] if uses else None
-                yield _Visit(piece, turn, file, data_file, share, groups[turn], start, length, portion, use, span)
+                portion = weights[share.unit] * WHOLE_FILE // total
+                is_left = left.is_left(file, weights, share.unit, lane.level) if left else None
+                yield _Visit(piece, turn, file, data_file, share, groups[turn], start, length, portion, is_left, span)
 
     def _read_unused(self, lane: Lane, need: Need, visit: _Visit) -> Iterator[tuple[_Visit, int, Parcel]]:
         """The unit begins at the first record that is left, so that what is left is spread over the whole pass."""
-        passed = 0 if visit.use is None else None
+        passed = 0 if visit.is_left is None else None
         for _, first, parcel in past_faults(self._read(visit, need), lane.faults):
-            if passed is None and visit.use is not None:
-                left = parcel.starts[visit.use.times(first + np.arange(len(parcel.starts))) <= lane.level]
+            if passed is None and visit.is_left is not None:
+                left = parcel.starts[visit.is_left(first + np.arange(len(parcel.starts)), None)]
                 passed = min(int(left[0]), parcel.total - 1) if len(left) else None
                 visit = visit._replace(portion=visit.portion * (parcel.total - (passed or 0)) // parcel.total)
             if passed is not None:
@@ -185,8 +196,8 @@ class Reader(Stage[Items, ReaderState]):
         if visit.share.high - visit.share.low < POINTS:
             points = golden_points(indices)
             indices = indices[(visit.share.low <= points) & (points < visit.share.high)]
-        if visit.use is not None:
-            indices = indices[visit.use.times(indices) <= scope.lane.level]
+        if visit.is_left is not None:
+            indices = indices[visit.is_left(indices, None)]
         if not len(indices):
             return
         with self._naming_faults(visit.file, visit):

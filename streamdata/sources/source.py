@@ -1,29 +1,59 @@
 """The first stage of every pipeline."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from streamdata.core.chunks import Items, Tags
 from streamdata.core.cursor import Saved, Scope
+from streamdata.core.edition import FIRST, Edition
 from streamdata.core.lane import Lane
 from streamdata.core.merge import merge
 from streamdata.core.stage import Kind, Output, Stage
-from streamdata.core.usage import Reach
+from streamdata.core.usage import Deal, Reach
 from streamdata.sources.catalog import FileCatalog
+from streamdata.sources.formats.base import UnreadableError
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.reader import Reader, stand_of
-from streamdata.sources.shares import Shares, reading_lists
+from streamdata.sources.shares import LEAST_SLICED_BYTES, Shares, deal_for, reading_lists
+from streamdata.sources.usage.account import Account, AccountLeftovers
 from streamdata.sources.usage.history import History, Listing
+from streamdata.sources.usage.inheritance import Bequest, Generation, account_of, bequests
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.matching import same_files
+from streamdata.sources.usage.passages import Offer
 
 KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
+
+
+class Withholding(NamedTuple):
+    """What the `holdout` above a source keeps back."""
+
+    fraction: float = 0.0
+    column: str | None = None
+    changes: int | None = None  # a digest of the stages that change a record before it is hashed, if that is known
+
+
+class Route(NamedTuple):
+    """What later stages do with a source's records, as far as the account of their use depends on it."""
+
+    factors: tuple[float, ...] = ()  # of each `multiply`, the nearest first
+    lineage: int = 0  # a digest of the stages up to the last `flat_map`, if there is one
+    withholding: Withholding = Withholding()
+
+
+class Past(NamedTuple):
+    """What earlier runs have used, in the form that the edition takes."""
+
+    history: History | None = None  # of this source, in edition 1
+    generations: tuple[Generation, ...] = ()  # of all earlier sources, the newest first
+    account: Account | None = None  # as a state of this very run has it
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +64,31 @@ class Source(Stage[Items, None]):
     tokenizer: Any = None  # of token shards, for later stages
     label: str = "source"
     number: int = 0  # among the sources of a run
-    history: History | None = None  # of the run that this one continues
+    edition: Edition = FIRST
+    route: Route = Route()  # noqa: RUF009 - these are immutable
+    past: Past = Past()  # noqa: RUF009
+    _deals: dict[int, Deal] = field(default_factory=dict, init=False)
+
+    def in_edition(self, edition: Edition) -> "Source":
+        return replace(self, edition=edition)
+
+    @property
+    def source_bytes(self) -> float:
+        return self.location.catalog.nbytes
+
+    def stamp(self) -> list[str]:
+        return self.location.catalog.versions()
+
+    def deal(self, lanes: int) -> Deal | None:
+        if not self.edition.alike_shares or lanes == 1:
+            return None
+        if lanes not in self._deals:
+            catalog, units = self.location.catalog, 1
+            if len(catalog.sizes) > 1 and catalog.sizes.max() >= LEAST_SLICED_BYTES:
+                with suppress(UnreadableError):  # for its reader to report
+                    units = len(catalog.open(int(catalog.sizes.argmax())).weights)
+            self._deals[lanes] = deal_for(catalog.nbytes, len(catalog.sizes), units, lanes)
+        return self._deals[lanes]
 
     @property
     def options(self) -> SourceOptions:
@@ -79,40 +133,55 @@ class Source(Stage[Items, None]):
         names = [catalog.name(part).encode(errors="backslashreplace").decode() for part in range(len(catalog.sizes))]
         content = {} if isinstance(catalog, FileCatalog) else {"content": self.location.identity}
         plain = Listing(names, catalog.sizes.tolist(), reading | content)
-        return structs.replace(plain, known=same_files(plain, catalog, self.history)) if self.history else plain
+        history = self.past.history
+        return structs.replace(plain, known=same_files(plain, catalog, history)) if history else plain
 
     def shares_files_with(self, history: History | None) -> bool:
         return history is not None and max(same_files(self.listing, self.location.catalog, history)) >= 0
 
     @cached_property
-    def leftovers(self) -> Leftovers | None:
-        return Leftovers(self.history, self.listing) if self.history else None
+    def bequests(self) -> list[Bequest]:
+        if history := self.past.history:
+            known = np.array(self.listing.known, dtype=np.int64)
+            return [Bequest(0, self.label, history, known, known >= 0)]
+        return bequests(self.past.generations, self.label, self.listing, self.location.catalog)
 
-    def unused(self, tags: Tags) -> np.ndarray:
-        """For the records of one visit."""
+    @cached_property
+    def account(self) -> Account | None:
+        if self.past.generations and any(bequest.taken.any() for bequest in self.bequests):
+            return account_of(self.bequests, self.location.catalog, self.route.factors, self.route.lineage)
+        return self.past.account
+
+    @cached_property
+    def leftovers(self) -> Offer | None:
+        if self.past.history:
+            return Leftovers(self.past.history, self.listing)
+        return self.account and AccountLeftovers(self.account, self.listing.sizes)
+
+    def unused(self, tags: Tags, *, in_part: bool) -> np.ndarray:
         file, unit, level = (int(tags[name][0]) for name in ("file", "unit", "level"))
-        uses = self.leftovers and self.leftovers.uses(file, self.location.catalog.open(file).weights)
-        return uses[unit].times(tags["record"]) <= level if uses else np.ones(len(tags), dtype=bool)
+        is_left = self.leftovers and self.leftovers.is_left(file, self.location.catalog.open(file).weights, unit, level)
+        return (
+            is_left(tags["record"], None if in_part else tags["child"]) if is_left else np.ones(len(tags), dtype=bool)
+        )
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
-        if not saved.inputs:
-            yield Reach(self.number, lane.level)
-            return
-        stands = {int(name): stand_of(reader) for name, reader in saved.inputs.items() if not reader.ended}
-        yield Reach(self.number, lane.level, stands, lane.key("units") if lane.open_units else None, lane.open_units)
+        reach = Reach(self.number, lane.level, deal=self.deal(lane.count), lineage=self.route.lineage)
+        if saved.inputs:
+            stands = {int(name): stand_of(reader) for name, reader in saved.inputs.items() if not reader.ended}
+            key = lane.key("units") if lane.open_units else None
+            reach = structs.replace(reach, readers=stands, key=key, open_units=lane.open_units)
+        yield reach
 
     def run(self, scope: Scope, own: None) -> Output[None, Items]:
         lane, left = scope.lane, None if scope.lane.selecting else self.leftovers
         left = left if left is not None and lane.level < left.depth else None
-        shares = Shares(left.sizes(lane.level) if left else self.location.catalog.sizes, lane.count)
+        sizes = left.sizes(lane.level) if left else self.location.catalog.sizes
         key = lane.key("units") if lane.open_units else None
-        lists = reading_lists(shares.of(lane.share), lane.open_units, key)
+        lists = reading_lists(Shares(sizes, lane.count, self.deal(lane.count)).of(lane.share), lane.open_units, key)
         readers = {
             str(i): Reader(self.location, self.number, i, len(lists), part, key, left) for i, part in enumerate(lists)
         }
         # A file may have fewer units than readers. Not starting those matters where a tiny source cycles.
         busy = set(scope.unopened) or {name for name, reader in readers.items() if not reader.has_nothing()}
-        if not scope.unopened:
-            idle = (reader for name, reader in readers.items() if name not in busy)
-            scope.count(self.number, "passes", sum(reader.share_of_source(lane.count) for reader in idle))
         return merge(scope, {name: (reader, lane) for name, reader in readers.items() if name in busy})

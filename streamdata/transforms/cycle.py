@@ -28,6 +28,8 @@ class Cycle(Transform[Items, Items, CycleState]):
     name = "cycle"
     state_type = CycleState
 
+    may_be_empty: bool = False  # as an input of a mix without weights may
+
     def lane_for(self, name: str, lane: Lane, own: CycleState | None) -> Lane:
         done = own.done if own else 0
         return replace(lane, pass_number=lane.pass_number + done, level=lane.level + done)
@@ -47,6 +49,8 @@ class Cycle(Transform[Items, Items, CycleState]):
                     yield Anchor(CycleState(done, empty := -1))
             # The lane's share rotates, so this many empty passes in a row have covered all the data.
             if (empty := (empty + 1) * (lane.level + done >= lane.levels_left_over)) >= lane.count:
+                if self.may_be_empty:
+                    return
                 raise DataError(self._nothing_left(scope))
 
     def _nothing_left(self, scope: Scope) -> str:

@@ -117,12 +117,17 @@ def format(source: Stage, template: str | None = None, **forms: Unpack[_Keywords
 @dataclass(frozen=True, eq=False)
 class Format(PerItem[Records, Records]):
     name = "format"
+    changes_records = True
 
     options: FormatOptions
 
     @property
     def redrawn(self) -> bool:
         return bool(self.options.one_of) or self.input.redrawn
+
+    @property
+    def written_columns(self) -> set[str]:
+        return {self.options.column or one.usual_column for one in self.options.alternatives()}
 
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
@@ -132,7 +137,7 @@ class Format(PerItem[Records, Records]):
         read = {name for one in alternatives for name in one.names()}
         if later is None or _WHOLE_RECORD in read:
             return None
-        written = {self.options.column or one.usual_column for one in alternatives}
+        written = self.written_columns
         return (later - written if len(written) == 1 else later) | read
 
     def apply(self, chunk: Records, scope: Scope) -> Records:

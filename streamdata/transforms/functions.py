@@ -1,15 +1,12 @@
 """`map`, `flat_map` and `filter` with the user's own function."""
 
 import importlib
-import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from types import CodeType
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
-import xxhash
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from streamdata.core.chaining import transform
@@ -17,9 +14,11 @@ from streamdata.core.chunks import Record, Records, pick_tags
 from streamdata.core.cursor import Scope
 from streamdata.core.errors import DataError, first_line
 from streamdata.core.keyed import draw
+from streamdata.core.lane import Lane
 from streamdata.core.options import Options
 from streamdata.core.ragged import offsets_of
 from streamdata.core.stage import PerItem, Stage
+from streamdata.transforms.function_identity import code_digests, name_of, surroundings
 
 
 def _imported(given: Any) -> Any:
@@ -58,45 +57,39 @@ def flat_map(source: Stage, fn: Callable[[Record], Any] | str) -> Stage:
     return FlatMap(source, FunctionOptions.checked("flat_map", {"fn": fn}).fn)
 
 
-def _name_of(function: Any) -> str:
-    function = function.func if isinstance(function, partial) else function
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
-def _behaviour(value: Any) -> Any:
-    """What can be seen of a function that is the same in every process: its code and its plain constants."""
-    if isinstance(value, partial):
-        return [_behaviour(part) for part in (value.func, value.args, value.keywords)]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, _behaviour(value.co_consts)]
-    if hasattr(value, "__code__"):
-        closed_over = [cell.cell_contents for cell in value.__closure__ or ()]
-        fixed = [item for item in closed_over if isinstance(item, Hashable) and not callable(item)]  # not caches
-        return [_behaviour(part) for part in (value.__code__, value.__defaults__, value.__kwdefaults__, fixed)]
-    if isinstance(value, tuple | list | set | frozenset | dict):
-        items = [repr(_behaviour(item)) for item in (value.items() if isinstance(value, dict) else value)]
-        return items if isinstance(value, tuple | list) else sorted(items)
-    return value if isinstance(value, str | bytes | int | float) else None
-
-
 @dataclass(frozen=True, eq=False)
 class WithFunction(PerItem[Records, Records]):
     fn: Callable[[Record], Any]
 
     def settings(self) -> dict[str, Any]:
-        # Bytecode differs between Python versions, so a key with "@" is compared only where both sides have it.
-        code = xxhash.xxh32_hexdigest(ascii(_behaviour(self.fn)).encode())
-        return {"fn": _name_of(self.fn), f"code@{sys.version_info.major}.{sys.version_info.minor}": code}
+        return {"fn": name_of(self.fn), **code_digests(self.fn)}
 
-    def results(self, chunk: Records, scope: Scope, settle: Callable[[Any], Any]) -> Iterator[Any]:
-        for position, record in enumerate(chunk.records):
-            try:
-                yield settle(self.fn(record))
-            except Exception as error:
-                raise DataError(
-                    f"{scope.locate(chunk.tags[position])}: {self.name}({_name_of(self.fn)}) failed with "
-                    f"{type(error).__name__}: {error}. Mend the function, or filter such records out before it."
-                ) from error
+    def stamp(self) -> Any:
+        return surroundings(self.fn)
+
+    @abstractmethod
+    def checked(self, result: Any) -> Any:
+        """What the function gave for one record, in the form that `with_results` takes."""
+
+    @abstractmethod
+    def with_results(self, chunk: Records, results: list[Any], scope: Scope) -> Records: ...
+
+    def apply(self, chunk: Records, scope: Scope) -> Records:
+        [output] = self.up_to_fault(chunk, scope)
+        return output
+
+    def up_to_fault(self, chunk: Records, scope: Scope) -> Iterator[Records]:
+        """The function may edit a record in place, so it is never given one twice."""
+        results: list[Any] = []
+        try:
+            results.extend(self.checked(self.fn(record)) for record in chunk.records)
+        except Exception as error:
+            yield self.with_results(chunk.slice(0, len(results)), results, scope)
+            raise DataError(
+                f"{scope.locate(chunk.tags[len(results)])}: {self.name}({name_of(self.fn)}) failed with "
+                f"{type(error).__name__}: {error}. Mend the function, or filter such records out before it."
+            ) from error
+        yield self.with_results(chunk, results, scope)
 
 
 def _as_record(value: Any) -> Record:
@@ -105,48 +98,63 @@ def _as_record(value: Any) -> Record:
     return dict(value)
 
 
-def _as_records(values: Any) -> list[Record]:
-    if isinstance(values, Mapping) or not isinstance(values, Iterable):
-        raise TypeError(f"it must return or yield several records, and it gave {type(values).__name__}")
-    return [_as_record(value) for value in values]
-
-
 @dataclass(frozen=True, eq=False)
 class Map(WithFunction):
     name = "map"
+    changes_records = True
 
-    def apply(self, chunk: Records, scope: Scope) -> Records:
-        return Records(chunk.tags, list(self.results(chunk, scope, _as_record)))
+    def checked(self, result: Any) -> Record:
+        return _as_record(result)
+
+    def with_results(self, chunk: Records, results: list[Record], scope: Scope) -> Records:
+        return Records(chunk.tags, results)
 
 
 @dataclass(frozen=True, eq=False)
 class Keep(WithFunction):
     name = "filter"
 
-    def apply(self, chunk: Records, scope: Scope) -> Records:
-        kept = np.array(list(self.results(chunk, scope, bool)))
-        scope.drop(chunk.tags[~kept], f"filter:{_name_of(self.fn)}")
+    def checked(self, result: Any) -> bool:
+        return bool(result)
+
+    def with_results(self, chunk: Records, results: list[bool], scope: Scope) -> Records:
+        kept = np.array(results, dtype=bool)
+        scope.drop(chunk.tags[~kept], f"filter:{name_of(self.fn)}")
         return chunk.pick(np.flatnonzero(kept))
 
 
 @dataclass(frozen=True, eq=False)
 class FlatMap(WithFunction):
     name = "flat_map"
+    changes_records = True
 
-    def apply(self, chunk: Records, scope: Scope) -> Records:
-        groups = list(self.results(chunk, scope, _as_records))
-        counts = np.array([len(group) for group in groups], dtype=np.int64)
-        scope.drop(chunk.tags[counts == 0], f"flat_map:{_name_of(self.fn)}")
-        parents = np.repeat(np.arange(len(groups)), counts)
+    def lane_for(self, name: str, lane: Lane, own: None) -> Lane:
+        return replace(lane, split_later=True)
+
+    def checked(self, result: Any) -> list[Record]:
+        if isinstance(result, Mapping) or not isinstance(result, Iterable):
+            raise TypeError(f"it must return or yield several records, and it gave {type(result).__name__}")
+        return [_as_record(value) for value in result]
+
+    def with_results(self, chunk: Records, results: list[list[Record]], scope: Scope) -> Records:
+        lane, counts = scope.lane, np.array([len(group) for group in results], dtype=np.int64)
+        scope.drop(chunk.tags[counts == 0], f"flat_map:{name_of(self.fn)}")
+        parents = np.repeat(np.arange(len(results)), counts)
         tags, siblings = pick_tags(chunk.tags, parents), counts[parents]
         rank = np.arange(len(parents)) - offsets_of(counts)[parents]
         scope.count_each(tags[rank > 0], "added")
+        # A child's number tells how many siblings it has, so a parent that is split in another way has none marked.
+        family = np.where(tags["child"], draw(0, tags["child"]) >> np.uint64(2), 0).astype(np.int64)
         # The children share out their parent's span, and each gets an identity of its own.
-        phase = scope.lane.phase
-        return Records(tags, [record for group in groups for record in group]).retag(
-            due=tags["due"] + tags["span"] * ((rank + phase) / siblings - phase),
+        children = Records(tags, [record for group in results for record in group]).retag(
+            due=tags["due"] + tags["span"] * ((rank + lane.phase) / siblings - lane.phase),
             span=tags["span"] / siblings,
             size=np.maximum(1, tags["size"] // siblings),
             group=draw(tags["group"], tags["index"]),
             index=rank,
+            child=family + siblings * (siblings - 1) // 2 + rank + 1,
         )
+        if lane.split_later or lane.selecting or not (tags["level"] < lane.levels_left_over).any():
+            return children
+        scope.drop(children.tags[~(left := lane.unused(children.tags))], "used_before")
+        return children.pick(np.flatnonzero(left))

@@ -1,7 +1,7 @@
 """`holdout`: withholds records by a hash of their content, so that copies land on the same side."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -11,18 +11,22 @@ from pydantic import Field
 from streamdata.core.chaining import transform
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
+from streamdata.core.edition import FIRST, Edition, HoldoutRule
 from streamdata.core.errors import ConfigError
 from streamdata.core.options import Options
 from streamdata.core.stage import PerItem, Stage
 from streamdata.sources.formats.shaping import missing_column
-from streamdata.transforms.columns import with_column
+from streamdata.tokenization.content import as_text, content_of
+from streamdata.transforms.columns import as_written, with_column
+from streamdata.transforms.format import Format
 
-_CONTENT_COLUMNS = ("messages", "conversations", "history", "text")
+_RECORD_COLUMNS = ("messages", "conversations", "history", "text")  # that the rule "record" looks at first
+_NAME_THE_COLUMN = "holdout goes by what a record says, so name the column that holds that: holdout(..., column=)."
 
 
 class HoldoutOptions(Options):
     fraction: float = Field(gt=0, lt=1, description="The share to withhold.")
-    column: str | None = Field(None, description="What to hash. Default: the conversation, the text, or all columns.")
+    column: str | None = Field(None, description="What to hash. Default: the conversation, the prompt or the text.")
 
 
 class _Keywords(TypedDict, total=False):
@@ -45,6 +49,10 @@ class Holdout(PerItem[Records, Records]):
 
     options: HoldoutOptions
     withheld: bool = False  # deliver the withheld records instead of the others
+    rule: HoldoutRule = FIRST.holdout
+
+    def in_edition(self, edition: Edition) -> "Holdout":
+        return replace(self, rule=edition.holdout)
 
     def settings(self) -> dict[str, Any]:
         return self.options.changed() | ({"withheld": True} if self.withheld else {})
@@ -53,18 +61,58 @@ class Holdout(PerItem[Records, Records]):
         return with_column(later, self.options.column) if self.options.column else None
 
     def apply(self, chunk: Records, scope: Scope) -> Records:
-        if column := self.options.column:
-            for tag, record in zip(chunk.tags, chunk.records, strict=True):
-                if column not in record:
-                    scope.reject(tag, "missing_column", missing_column(column, record, "Correct holdout's column."))
-            chunk = chunk.pick(np.flatnonzero([column in record for record in chunk.records]))
+        texts = [self._hashed_text(chunk, position, scope) for position in range(len(chunk))]
+        hashes = [xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in texts if text is not None]
+        if len(hashes) < len(chunk):
+            chunk = chunk.pick(np.flatnonzero([text is not None for text in texts]))
         limit = self.options.fraction * 2**64
-        kept = np.array([(self._hash(record) < limit) == self.withheld for record in chunk.records], dtype=bool)
+        kept = np.array([(value < limit) == self.withheld for value in hashes], dtype=bool)
         scope.drop(chunk.tags[~kept], "training" if self.withheld else "holdout")
         return chunk.pick(np.flatnonzero(kept))
 
-    def _hash(self, record: Record) -> int:
-        column = self.options.column or next((c for c in _CONTENT_COLUMNS if record.get(c) is not None), None)
-        content = record if column is None else record[column]
-        text = content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=str)
-        return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+    def _hashed_text(self, chunk: Records, position: int, scope: Scope) -> str | None:
+        """None for a bad record that is skipped."""
+        record, column = chunk.records[position], self.options.column
+        if column and column not in record:
+            scope.reject(
+                chunk.tags[position], "missing_column", missing_column(column, record, "Correct holdout's column.")
+            )
+            return None
+        if self.rule == "record":
+            return _as_stored(record, column)
+        without_nulls = as_written(chunk, position, scope)
+        text = as_text(record[column], without_nulls) if column else content_of(record, without_nulls)
+        if text is None:
+            scope.reject(chunk.tags[position], "missing_column", missing_column("text", record, _NAME_THE_COLUMN))
+        return text
+
+
+def _as_stored(record: Record, column: str | None) -> str:
+    column = column or next((name for name in _RECORD_COLUMNS if record.get(name) is not None), None)
+    content = record if column is None else record[column]
+    return content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=str)
+
+
+def _is_redrawn(stage: Holdout) -> bool:
+    """Whether what it hashes may differ from pass to pass. Any stage after a `one_of` may copy what that wrote."""
+    later = [inner for inner in stage.input.walk() if inner.changes_records and inner.redrawn]
+    column = stage.options.column
+    return any(column is None or not isinstance(inner, Format) or column in inner.written_columns for inner in later)
+
+
+def leak_in(root: Stage) -> ConfigError | None:
+    """The refusal of stages that would put one content on both sides."""
+    stages = [stage for stage in root.walk() if isinstance(stage, Holdout) and stage.rule == "content"]
+    for stage in stages:
+        if _is_redrawn(stage):
+            return ConfigError(
+                "holdout: format(one_of=) before it words a record anew on each pass, so the record would change "
+                "sides. Put holdout before that format, or name a column that it leaves alone with column=."
+            )
+    if len(fractions := sorted({stage.options.fraction for stage in stages})) > 1:
+        return ConfigError(
+            f"holdout: the sources have different fractions ({', '.join(map(str, fractions))}), so a text that two of "
+            "them share could be validated in one and trained on in the other. Give all the same fraction; "
+            "validation(source=, limit=) takes less of a large source."
+        )
+    return None

@@ -1,13 +1,16 @@
 """`interleave` without weights: every record once, each input spread evenly over the whole."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
 from streamdata.core.chunks import Items
 from streamdata.core.cursor import Scope
+from streamdata.core.edition import FIRST, Edition
 from streamdata.core.lane import Lane
 from streamdata.core.merge import merge
 from streamdata.core.options import Options
@@ -63,6 +66,21 @@ class Interleave(Stage[Items, Any]):
 
     names: tuple[str, ...]
     streams: tuple[Stage, ...]
+    edition: Edition = field(default=FIRST, kw_only=True)
+
+    def in_edition(self, edition: Edition) -> Self:
+        return replace(self, edition=edition)
+
+    def amounts(self) -> list[float]:
+        """About how much of the mix each input is."""
+        return [stage.source_bytes for stage in self.streams]
+
+    @cached_property
+    def _portions(self) -> list[float]:
+        """No input gets less than half of an even part, as sizes can mislead and weights can rise."""
+        amounts, even = self.amounts(), 1 / len(self.names)
+        total = sum(amounts)
+        return [max(amount / total, even / 2) if 0 < total < math.inf else even for amount in amounts]
 
     @property
     def kind(self) -> Kind:
@@ -80,8 +98,16 @@ class Interleave(Stage[Items, Any]):
 
     def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
         """An input's name keys its randomness. Naming a lone input changes nothing."""
-        names = (*lane.names, name) if len(self.names) > 1 else lane.names
-        return replace(lane, names=names, breadth=lane.breadth * len(self.names))
+        if (count := len(self.names)) == 1:
+            return lane
+        index = self.names.index(name)
+        return replace(
+            lane,
+            names=(*lane.names, name),
+            breadth=lane.breadth * count,
+            portion=lane.portion * self._portions[index] if self.edition.shuffle_by_share else 1.0,
+            phase_shift=lane.phase_shift + index / (count * lane.breadth) if self.edition.staggered_mixes else 0.0,
+        )
 
     def run(self, scope: Scope, own: Any) -> Output[Any, Items]:
         return merge(scope, {name: (stage, self.lane_for(name, scope.lane)) for name, stage in self.inputs.items()})

@@ -16,7 +16,7 @@ from streamdata.core.cursor import Saved, Scope
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.lane import Lane
 from streamdata.core.options import Options
-from streamdata.core.stage import Anchor, Output, Stage, State, Transform
+from streamdata.core.stage import Anchor, Output, PerItem, Stage, State, Transform
 from streamdata.core.usage import Reach
 
 
@@ -43,6 +43,10 @@ class Multiply(Transform[Items, Items, MultiplyState]):
 
     def settings(self) -> dict[str, Any]:
         return {"k": self.k}
+
+    @property
+    def source_bytes(self) -> float:
+        return math.ceil(self.k) * self.input.source_bytes
 
     def _passes_and_stride(self, lanes: int) -> tuple[int, int]:
         passes = math.ceil(self.k)
@@ -78,3 +82,22 @@ class Multiply(Transform[Items, Items, MultiplyState]):
         chosen = stratified(draw(key, tags["group"] + tags["copy"].astype(np.uint64)), tags["index"]) < part
         scope.drop(tags[~chosen], "multiply")
         return chunk.pick(np.flatnonzero(chosen))
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch(PerItem[Items, Items]):
+    """`multiply` of an input that never ends: one pass now takes in `k` of the input's."""
+
+    name = "stretch"
+
+    k: float
+
+    @property
+    def source_bytes(self) -> float:
+        return self.k * self.input.source_bytes
+
+    def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
+        return later
+
+    def apply(self, chunk: Items, scope: Scope) -> Items:
+        return chunk.retag(due=chunk.tags["due"] / self.k, span=chunk.tags["span"] / self.k)

@@ -1,19 +1,20 @@
 """`pack` and `pad`: documents to rows."""
 
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from streamdata.core.chaining import transform
 from streamdata.core.chunks import Documents, Rows, join
 from streamdata.core.cursor import Cursor, Scope
+from streamdata.core.edition import Edition
 from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import permutation
-from streamdata.core.options import Options
+from streamdata.core.options import OptionError, Options
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.stage import Anchor, Kind, Output, S, Stage, State, Transform
 from streamdata.transforms.fit import Fit, Overflow
@@ -25,17 +26,13 @@ LONGEST_ROW = 1 << 27
 
 class PackOptions(Options):
     length: int = Field(ge=1, le=LONGEST_ROW, description="Tokens in a row.")
-    isolate: bool = Field(False, description="Add position_ids that restart at each document.")
-    strategy: Literal["concat", "best_fit"] = Field("concat", description="best_fit keeps documents whole.")
+    isolate: bool = Field(False, description="Add position_ids that restart at each document. Default for chats: true.")
+    strategy: Literal["concat", "best_fit"] = Field(
+        "concat", description="best_fit keeps documents whole, and is the default for chats."
+    )
     overflow: Overflow | None = Field(
         None, description="For best_fit, a document longer than a row. Default: split for text, drop for chat."
     )
-
-    @model_validator(mode="after")
-    def _overflow_needs_best_fit(self) -> Self:
-        if self.overflow and self.strategy == "concat":
-            raise ValueError("overflow belongs to strategy='best_fit'; without it a document runs on in the next row")
-        return self
 
 
 class PadOptions(Options):
@@ -58,9 +55,15 @@ def pack(source: Stage, length: int, **options: Unpack[_PackKeywords]) -> Stage:
     """Rows of `length` tokens, with `input_ids` and unshifted `labels`.
 
     `isolate=True` adds `position_ids` that restart at each document. `strategy="best_fit"` keeps documents whole.
+    Both are the default for conversations.
     """
     checked = PackOptions.checked("pack", {"length": length, **options})
+    if checked.overflow and "strategy" not in options and source.has("chat"):
+        checked = checked.model_copy(update={"strategy": "best_fit"})
     if checked.strategy == "concat":
+        if checked.overflow:
+            fault = "overflow belongs to strategy='best_fit'; without it a document runs on in the next row."
+            raise OptionError("pack", [((), fault)])
         return Pack(_packable(source, "pack"), checked)
     if source.has("chat") and source.has("tokenize") and not checked.overflow:
         raise ConfigError("pack: this mix has text and chats. Say what becomes of long ones with overflow=.")
@@ -99,6 +102,19 @@ class MakeRows(Transform[Documents, Rows, S]):
         return self.options.changed()
 
 
+def _for_chats(stage: "Pack | BestFit", edition: Edition) -> Stage:
+    """Whole and apart, unless the user has said otherwise."""
+    if not (edition.whole_chats and stage.has("chat")):
+        return stage
+    given, length = stage.options.model_fields_set, stage.length
+    options = stage.options if "isolate" in given else stage.options.model_copy(update={"isolate": True})
+    if "strategy" in given:
+        return replace(stage, options=options)
+    fitted = stage.input.rewrite(lambda inner: Fit(inner, length, "drop", False) if inner.name == "chat" else inner)
+    rows = Fit(fitted, length, "split") if stage.has("tokenize") else Fit(stage.input, length, "drop", False)
+    return BestFit(rows, options.model_copy(update={"strategy": "best_fit"}))
+
+
 @dataclass(frozen=True, eq=False)
 class Pad(MakeRows[None]):
     name = "pad"
@@ -121,6 +137,9 @@ class Pack(MakeRows[PackState]):
 
     name = "pack"
     state_type = PackState
+
+    def in_edition(self, edition: Edition) -> Stage:
+        return _for_chats(self, edition)
 
     def run(self, scope: Scope, own: PackState | None) -> Output[PackState, Rows]:
         used = own.used if own else 0
@@ -164,6 +183,9 @@ class BestFit(MakeRows[WindowState]):
 
     name = "pack"
     state_type = WindowState
+
+    def in_edition(self, edition: Edition) -> Stage:
+        return _for_chats(self, edition)
 
     def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Rows]:
         with scope.open("input", self.input) as source:

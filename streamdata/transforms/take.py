@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,24 @@ from msgspec import structs
 from pydantic import Field
 
 from streamdata.core.chaining import transform
-from streamdata.core.chunks import Items, Tags
+from streamdata.core.chunks import Items
+from streamdata.core.counts import Count
 from streamdata.core.cursor import START, Saved, Scope
+from streamdata.core.edition import FIRST, Edition
 from streamdata.core.keyed import POINTS, golden_points
 from streamdata.core.lane import Lane
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.options import Options
+from streamdata.core.per_process import PerProcess
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
-from streamdata.core.usage import Reach, by_visit
+from streamdata.core.usage import Reach
+from streamdata.transforms.drawing import Draw, Surveys
 from streamdata.transforms.selection import selected
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
 
-# Every lane reads the whole selection, so these are smaller than a shuffle's.
-_SAMPLE_OPEN_UNITS = 8
-_SAMPLE_WINDOW = ShuffleOptions(buffer=2048, max_bytes=16 << 20)
+# Of a sample that is not uniform.
+_CLUSTERS = FIRST._replace(open_units=8)
+_CLUSTER_WINDOW = ShuffleOptions(buffer=2048, max_bytes=16 << 20)
 
 
 class TakeOptions(Options):
@@ -38,7 +42,7 @@ def take(source: Stage, n: int) -> Stage:
 
 @transform(TakeOptions, "records", "documents")
 def sample(source: Stage, n: int) -> Stage:
-    """`n` from units of the files visited in seeded order (a cluster sample), the same in every epoch."""
+    """A random `n`, the same in every epoch: uniform in a source of up to 256 MiB, and from many units of a larger."""
     return Sample(source, TakeOptions.checked("sample", {"n": n}).n)
 
 
@@ -58,6 +62,10 @@ class Take(Transform[Items, Items, TakeState]):
     def paced(self) -> bool:
         return True
 
+    @property
+    def holds_weighted_mix(self) -> bool:
+        return False  # a selection is meant to be the same each time
+
     def settings(self) -> dict[str, Any]:
         return {"n": self.n}
 
@@ -75,6 +83,15 @@ class Take(Transform[Items, Items, TakeState]):
         levels = np.zeros(len(lane.origins), dtype=np.int64)
         for reach in START.reaches(self.input, lane) if lane.level else ():
             levels[reach.source] = reach.level
+        numbers_of_sources = [stage.number for stage in self.walk() if hasattr(stage, "number")]
+
+        def count_passes(reached: float) -> None:
+            """A pass is one through the selection, whatever part of its sources that is."""
+            for source in numbers_of_sources:
+                scope.count(
+                    source, "passes", max(0, reached / lane.count - scope.counts.get(Count(source, "passes"), 0))
+                )
+
         yield Anchor(own)
         with closing(selected(scope, self, self.candidates(), self.n - taken)) as chunks:
             for chunk in chunks:
@@ -86,32 +103,39 @@ class Take(Transform[Items, Items, TakeState]):
                 chunk = chunk.retag(level=chunk.tags["level"] + levels[chunk.tags["source"]]) if lane.level else chunk
                 mine = golden_points(numbers) * lane.count // POINTS == lane.share
                 if lane.level < lane.levels_left_over and not lane.selecting:
-                    scope.drop(chunk.tags[mine & ~(left := _unused(chunk.tags, scope))], "used_before")
+                    used = chunk.tags[mine & ~(left := lane.unused(chunk.tags))]
+                    scope.count_each(used, "added")
+                    scope.drop(used, "used_before")
                     mine &= left
                     first_due = min(float(due[left][0]), LAST_DUE) if first_due is None and left.any() else first_due
                     due = (due - (first_due or 0)) / (1 - (first_due or 0))
                 chunk = chunk.retag(due=np.clip(due, 0, LAST_DUE), span=span, group=self.n, index=numbers, copy=0)
-                yield chunk if mine.all() else chunk.pick(np.flatnonzero(mine))
+                count_passes(max(taken / self.n, float(chunk.tags["due"][-1])))
+                chunk = chunk if mine.all() else chunk.pick(np.flatnonzero(mine))
+                scope.count_each(chunk.tags, "added")
+                yield chunk
                 yield Anchor(TakeState(taken, first_due))
+        count_passes(1)
         if taken < self.n:
-            origins = [lane.origins[stage.number] for stage in self.walk() if hasattr(stage, "number")]
-            scope.count(lane.origins.index(origins[0]), "shortfall", 1, str(self.n - taken))
+            origins = [lane.origins[source] for source in numbers_of_sources]
+            scope.count(numbers_of_sources[0], "shortfall", 1, str(self.n - taken))
             lane.notices.warn(
                 f"{self.name}({self.n}) found only {taken} records in {', '.join(o.label for o in origins)}: "
                 f"a shortfall of {self.n - taken}. All of them are used."
             )
 
 
-def _unused(tags: Tags, scope: Scope) -> np.ndarray:
-    left = np.ones(len(tags), dtype=bool)
-    for (source, _, _), places in by_visit(tags):
-        left[places] = scope.lane.origins[source].unused(tags[places])
-    return left
-
-
 @dataclass(frozen=True, eq=False)
 class Sample(Take):
     name = "sample"
 
+    uniform: bool = False
+    surveys: PerProcess[Surveys] = field(default_factory=lambda: PerProcess(Surveys), init=False)
+
+    def in_edition(self, edition: Edition) -> "Sample":
+        return replace(self, uniform=edition.uniform_sample)
+
     def candidates(self) -> Stage[Items]:
-        return Shuffle(self.input, _SAMPLE_WINDOW, open_units=_SAMPLE_OPEN_UNITS)
+        return (
+            Draw(self.input, self.n, self.surveys) if self.uniform else Shuffle(self.input, _CLUSTER_WINDOW, _CLUSTERS)
+        )

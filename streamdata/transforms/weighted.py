@@ -14,6 +14,7 @@ from streamdata.core.merge import LAST_DUE, look_ahead, merge_order, take_in_ord
 from streamdata.core.ragged import Indices, offsets_of
 from streamdata.core.stage import Anchor, Output, State
 from streamdata.transforms.interleave import Interleave, InterleaveOptions
+from streamdata.transforms.rota import turns_of
 
 Unit = Literal["tokens", "documents"] | None
 
@@ -37,6 +38,7 @@ class _Ahead(NamedTuple):
     input: int
     chunk: Items
     sizes: Indices
+    starts: np.ndarray  # each item stands for the time from its start to the next one's, and is due within that
     dues: np.ndarray
 
 
@@ -51,6 +53,15 @@ class Weighted(Interleave):
     options: InterleaveOptions
     endless: bool = False  # its inputs never end
     clock: Clock | None = None
+    tells_passes: bool = False  # an endless mix whose items' `due` a later stage reads
+    by_rota: bool = False  # each of its documents becomes one row of a run of steps
+
+    @property
+    def holds_weighted_mix(self) -> bool:
+        return True
+
+    def amounts(self) -> list[float]:
+        return self.options.phases()[0][1]  # later weights may change on a resume
 
     @property
     def repeats(self) -> bool:
@@ -85,8 +96,9 @@ class _Mixer:
         self._reached = list(own.reached or [0.0] * len(own.given))
 
     def state(self) -> WeightedState:
-        ending = ((), ()) if self._stage.endless else (tuple(self._used_up), tuple(self._reached))
-        return WeightedState(tuple(self._given), self._since, self._elapsed, *ending)
+        used_up = () if self._stage.endless else tuple(self._used_up)
+        reached = tuple(self._reached) if self._stage.tells_passes or not self._stage.endless else ()
+        return WeightedState(tuple(self._given), self._since, self._elapsed, used_up, reached)
 
     def enter_phase(self) -> list[float]:
         """The weights that now hold. An input is opened when it first has one."""
@@ -105,12 +117,13 @@ class _Mixer:
         ahead = [found for i, weight in enumerate(weights) if weight and (found := self._look(i, weight))]
         if not ahead:
             return None
-        inputs, places = merge_order([one.dues for one in ahead])
+        inputs, places = self._by_rota(ahead, weights) if self._stage.by_rota else merge_order([a.dues for a in ahead])
 
         def in_order(arrays: list[np.ndarray]) -> np.ndarray:
             return np.asarray(np.concatenate(arrays)[offsets_of(list(map(len, arrays)))[inputs] + places])
 
-        count = int(np.searchsorted(in_order([one.dues for one in ahead]), self._end(weights)))
+        dues = in_order([one.dues for one in ahead])
+        count = len(dues) if self._stage.endless else int(np.searchsorted(dues, self._end(weights)))
         if clock := self._stage.clock:
             times = self._elapsed + offsets_of(in_order([_sizes(one.chunk, clock.unit) for one in ahead]))
             if self._phase + 1 < len(self._phases):
@@ -122,7 +135,27 @@ class _Mixer:
         for place, one in enumerate(ahead):
             self._given[one.input] += int(one.sizes[: np.count_nonzero(inputs == place)].sum())
         chunk = take_in_order([self._cursors[one.input] for one in ahead], inputs)
+        if self._stage.tells_passes:
+            return chunk.retag(due=self._passes_at(dues[:count], inputs, ahead), span=0)
         return chunk if self._stage.endless else self._paced(chunk, inputs, [one.input for one in ahead])
+
+    def _by_rota(self, ahead: list[_Ahead], weights: list[float]) -> tuple[Indices, Indices]:
+        """As `merge_order`."""
+        turns = turns_of([weights[one.input] for one in ahead], self._lane.index, self._lane.count, sum(self._given))
+        places = np.empty_like(turns)
+        places[np.argsort(turns, kind="stable")] = np.concatenate(list(map(np.arange, np.bincount(turns))))
+        lacking = places >= np.array([len(one.chunk) for one in ahead])[turns]
+        known = int(lacking.argmax()) if lacking.any() else len(turns)
+        return turns[:known], places[:known]
+
+    def _passes_at(self, times: np.ndarray, inputs: Indices, ahead: list[_Ahead]) -> np.ndarray:
+        """The mix has made as many passes as its fastest input, or under `all_exhausted` as its slowest."""
+        passes = []
+        for place, one in enumerate(ahead):
+            reached = np.maximum.accumulate(np.append(self._reached[one.input], one.chunk.tags["due"]))
+            passes.append(reached[np.searchsorted(one.starts, times, side="right")])
+            self._reached[one.input] = float(reached[np.count_nonzero(inputs == place)])
+        return np.asarray((np.min if self._stage.options.until == "all_exhausted" else np.max)(passes, axis=0))
 
     def _look(self, index: int, weight: float) -> _Ahead | None:
         chunk = look_ahead(self._cursors[index], len(self._cursors))
@@ -135,7 +168,8 @@ class _Mixer:
         before = self._given[index] + offsets_of(sizes)[:-1]
         if self._stage.repeats and self._used_up[index] is None and (again := chunk.tags["due"] >= 1).any():
             self._used_up[index] = int(before[again.argmax()]) / weight
-        return _Ahead(index, chunk, sizes, (before + self._lane.phase * sizes) / weight)
+        phase = self._cursors[index].scope.lane.phase
+        return _Ahead(index, chunk, sizes, before / weight, (before + phase * sizes) / weight)
 
     def _end(self, weights: list[float]) -> float:
         """The due time at which the first input, or the last, has been used once. Items due before it are delivered."""

@@ -12,7 +12,6 @@ from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.keyed import draw, make_key
 from streamdata.core.ragged import offsets_of
 from streamdata.pipeline import Pipeline
-from streamdata.runtime.run import Run
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.tokenization.tool_conversations import BadExampleError, parts_of
 
@@ -63,7 +62,7 @@ def sample_of(data: Any, column: str, max_sentences: int) -> Sample:
         raise ConfigError(
             "train_tokenizer needs text, and this stream is tokenized. Give the stream before that stage."
         )
-    run = Run(pipeline._run.root, pipeline._run.given_seed)  # one pass over all of it, whatever steps and shard say
+    run = pipeline._run.of_tree(pipeline._run.root)  # one pass over all of it, whatever steps and shard say
     run.prepare()
     sample = Sample(max_sentences)
     with closing(Cursor(run.program.root, run.lane(0))) as cursor:

@@ -34,7 +34,7 @@ def test_a_config_gives_the_same_rows_and_its_state_resumes(name, tmp_path, monk
     monkeypatch.setenv("LARGE", str(write_large(tmp_path / "golden-large.jsonl")))
     expected = json.loads((STORED / "digests.json").read_text())[name]
     stream = sd.from_config(HERE / f"{name}.yaml")
-    batches = list(stream.loader(4))
+    batches = list(stream.with_edition(1).loader(4))
     assert (len(batches), digest(batches)) == (expected["batches"], expected["whole"])
     loader = stream.loader(4)
     loader.load_state_dict(json.loads((STORED / f"{name}.state.json").read_text()))

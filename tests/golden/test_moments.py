@@ -15,7 +15,7 @@ def test_the_rows_are_the_same_and_every_state_resumes(name, tmp_path, monkeypat
     stored = json.loads(gzip.decompress((HERE / "more" / "stored" / f"{name}.json.gz").read_bytes()))
     stream = STREAMS[name]()
     for epoch, rows in stored["rows_by_epoch"].items():
-        assert row_digests(stream.with_epoch(int(epoch)).loader()) == rows
+        assert row_digests(stream.with_edition(1).with_epoch(int(epoch)).loader()) == rows
     for moment, saved in stored["moments"].items():
         loader = stream.loader()
         loader.load_state_dict(saved["state"])

@@ -70,6 +70,8 @@ class BlockMaker:
             rows, short = rows + short - world, 0
             lost = trail.trails[0].deliveries.between(rows, rows + world).counts()
             trail = trail._replace(read=trail.read | as_dropped(lost, "tail"))
+        if tail == "short":
+            short = 0
         if self.ended and run.experiments:
             self._warn_of_insertions_from(first + rows)
         numbers = np.array(wanted[: rows + short], dtype=np.int64)

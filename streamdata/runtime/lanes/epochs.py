@@ -55,6 +55,8 @@ class EpochSpan:
         self._pieces = [
             Piece(self._run, n, epoch, self._stopped, own) for n, own in zip(lanes.tolist(), states, strict=True)
         ]
+        if self._run.program.epochs_go_on and not self._counted[self._lane].rows:
+            self._state = structs.replace(self._state, idle=Piece(self._run, self._lane, epoch, None, None).usage())
 
     def _own_rows(self, first: int, stop: int) -> range:
         return self._timeline.rows_of_lane(self._lane, first, min(stop, self._full))

@@ -1,7 +1,7 @@
 """Which rows are a rank's, and which lanes it must run to get them."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ from streamdata.runtime.run import Run
 class Shard(Options):
     rank: int = Field(0, ge=0)
     world_size: int = Field(1, ge=1)
-    tail: Tail = "repeat"
+    tail: Tail | Literal["short"] = "repeat"  # short, for records to validate on, leaves the last round uneven
 
     @model_validator(mode="after")
     def _rank_in_world(self) -> Self:
@@ -59,7 +59,12 @@ def check_shard(run: Run, shard: Shard) -> None:
     check_tail(run, shard.tail)
 
 
-def check_tail(run: Run, tail: Tail) -> None:
+def usual_tail(run: Run) -> Literal["repeat", "pad", "short"]:
+    """No row of a validation stream may count twice."""
+    return "repeat" if not run.validates else "short" if run.root.kind == "records" else "pad"
+
+
+def check_tail(run: Run, tail: str) -> None:
     if tail == "pad" and run.root.kind == "records":
         raise ConfigError("tail='pad' adds rows without labels, so it needs tokens. Use 'repeat' or 'drop'.")
 

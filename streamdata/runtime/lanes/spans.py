@@ -1,6 +1,7 @@
 """A span supplies every `lanes`-th row of a run. Under `steps` it is one lane; for `epochs` see `epochs.py`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from msgspec import structs
 from streamdata.core.chunks import Chunk
 from streamdata.core.counts import Counts, FrozenCounts, summed
 from streamdata.core.cursor import START
+from streamdata.core.errors import StateError
 from streamdata.core.lane import Flag
 from streamdata.core.stage import State
 from streamdata.core.usage import without_marks
+from streamdata.runtime.rehearsal.rehearsing import first_state
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneRunner, LaneState, Trail, as_dropped
 
@@ -21,6 +24,7 @@ class SpanState(State, frozen=True):
     starts: tuple[LaneState, ...] = ()  # under `epochs`, where each began
     epoch: int = 0  # under `epochs`
     settled: FrozenCounts = ()  # of earlier epochs, and of rows that were skipped
+    idle: LaneState | None = None  # what the span's own lane has used, if it has no row in an epoch that goes on
 
 
 class SpanTrail(NamedTuple):
@@ -69,7 +73,7 @@ class Piece:
 
     def __init__(self, run: Run, index: int, epoch: int, stopped: Flag | None, state: LaneState | None) -> None:
         self._run, self._epoch, self._lane = run, epoch, run.lane(index, epoch, stopped)
-        self._state = state or LaneState(index)
+        self._state = state or first_state(run, epoch, index)
         self._runner: LaneRunner | None = None
 
     @property
@@ -83,19 +87,30 @@ class Piece:
 
     def usage(self) -> LaneState:
         """What it has used, without what it would need to go on."""
-        return structs.replace(self.state.tidied(self._run.program.root, self._lane), saved=START, skipped={})
+        return structs.replace(
+            self.state.tidied(self._run.program.root, self._lane), saved=START, skipped={}, check=None
+        )
 
     def go_to(self, row: int) -> Iterator[int]:
         """Yields how many rows it has passed at each turn."""
         if (behind := self.state.row) >= row:
             return
         bookmark = self._run.bookmarks.read(self._epoch, self._lane.index).before(row)
-        if bookmark and bookmark.row > behind:
+        if bookmark and bookmark.row > behind and (runner := self._runner_from(bookmark)):
             self.close()
-            self._state, self._runner = bookmark, None
+            self._runner = runner
             yield bookmark.row - behind
         if self.state.row < row:
             yield from (trail.rows for trail in self.runner.skip_to(row))
+
+    def _runner_from(self, bookmark: LaneState) -> LaneRunner | None:
+        """None if the bookmark proves to be stale."""
+        runner = LaneRunner(self._run.program.root, self._lane, bookmark)
+        with suppress(StateError):
+            runner.check_replay()
+            return runner
+        runner.close()
+        return None
 
     def close(self) -> None:
         if self._runner:

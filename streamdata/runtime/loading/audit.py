@@ -17,7 +17,7 @@ from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import Run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def row_hashes(rows: Dense) -> list[str]:
@@ -59,7 +59,8 @@ class AuditLog:
             self._file = self._path.open("xb", buffering=0)  # a killed job loses no batch
         except OSError as error:
             raise ConfigError(f"audit: {folder} cannot be written ({error.strerror}). Choose another.") from None
-        self._write({"streamdata_audit": FORMAT_VERSION, "started": started, "epoch": epoch, **shard.model_dump()})
+        header = {"streamdata_audit": FORMAT_VERSION, "started": started, "epoch": epoch, **shard.model_dump()}
+        self._write(header | {"edition": run.edition.number, "earlier_runs": len(run.earlier_orders)})
 
     def record(self, first_row: int, rows: Dense, written: list[Written]) -> None:
         """`first_row` is rank 0's first row of this batch, counted within the run."""
@@ -89,6 +90,15 @@ class AuditLog:
 class AuditFile(NamedTuple):
     path: Path
     header: dict[str, Any]
+
+    @property
+    def edition(self) -> int:
+        return int(self.header.get("edition", 1))
+
+    @property
+    def earlier_runs(self) -> int:
+        """How many runs its own had continued, one after another."""
+        return int(self.header.get("earlier_runs", 0))
 
     def batches(self) -> Iterator[dict[str, Any] | str]:
         """Each logged batch, or for a line that was altered, what is wrong with it."""

@@ -15,6 +15,7 @@ from streamdata.runtime.lanes.workers import worker_rounds
 from streamdata.runtime.loading.bookmarking import BookmarkKeeper
 from streamdata.runtime.loading.origins import with_source_ids
 from streamdata.runtime.program.length import Steps
+from streamdata.runtime.rehearsal.rehearsing import first_state
 from streamdata.runtime.run import Run
 
 
@@ -89,6 +90,8 @@ class Supply(NamedTuple):
 def open_feed(run: Run, shard: Shard, start: Position, supply: Supply = Supply()) -> Iterator[Feed]:  # noqa: B008
     """Starts the rank's lanes. Leaving the block stops them."""
     run.prepare()
+    if not run.length and not start.states():
+        first_state(run, start.epoch, 0)  # here, so that it is kept when the workers are gone
     own = job = Job(run, [shard], start, shard.lanes(run.lanes), supply.depth)
     with ExitStack() as stack:
         if supply.relay:

@@ -26,7 +26,7 @@ class StreamIterator:
     """Has `state_dict` and `load_state_dict`, so torchdata's StatefulDataLoader resumes it without replaying."""
 
     def __init__(self, run: Run, shard: Shard, epoch: int, *, idle: bool = False) -> None:
-        self._run, self._shard, self._idle = run, shard, idle
+        self._run, self._shard, self._idle = run.up_to_date(), shard, idle
         self._stretches: Iterator[tuple[deque[Batch], Position]] | None = None
         self._items: deque[Batch] = deque()
         self._position = Position(epoch)  # after the last of the items

@@ -23,6 +23,7 @@ from streamdata.runtime.loading.feed import Supply, open_feed
 from streamdata.runtime.loading.origins import documents_in, source_names
 from streamdata.runtime.loading.preparing import LoaderOptions, prepared
 from streamdata.runtime.loading.stats import SourceStats, by_source
+from streamdata.runtime.program.length import Epochs
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
 from streamdata.runtime.states.format import StateDict
@@ -46,7 +47,7 @@ class Loader:
     """
 
     def __init__(self, run: Run, shard: Shard, epoch: int, options: LoaderOptions, group: Any = None) -> None:
-        check_batch(run, shard.world_size, options.batch_size)
+        check_batch(run := run.up_to_date(), shard.world_size, options.batch_size)
         rows = run.require_rows("loader: audit") if options.audit is not None else run.program.rows
         if options.padding_free and not (rows and (rows.isolate or rows.strategy == "pad")):
             raise ConfigError("loader: padding_free needs rows of separate documents. Use pad, or pack(isolate=True).")
@@ -59,7 +60,8 @@ class Loader:
             check_group(shard, group)
         else:
             warn_of_repeated_work(run, shard)
-        run.prepare()
+        if not run.obstacle:  # which a state may yet clear, as it may bring another edition, with another count
+            run.list_files() if isinstance(run.length, Epochs) else run.prepare()
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.hosted_lanes(run.lanes) if self._relays else shard.lanes(run.lanes)  # that it runs itself
         self._start = self._position = self._loaded = Position(epoch)
@@ -113,7 +115,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        self._position, self._running = self._start, ExitStack()
+        self._run, self._position, self._running = self._run.up_to_date(), self._start, ExitStack()
         return self._batches(self._start, self._running)
 
     def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:

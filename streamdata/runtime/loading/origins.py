@@ -38,7 +38,7 @@ def with_owners(run: Run, rows: Rows, numbers: Indices, values: Ids) -> tuple[De
     dense, written = run.finish(replace(rows, pieces=pieces), numbers)
     places = {number: place for place, number in enumerate((numbers + run.timeline.first_row).tolist())}
     for index, one in enumerate(written):
-        start = one.position - one.row * run.timeline.row_length
+        start = run.timeline.offset_in(one.row, one.position)
         dense.fields["owners"][places[one.row], max(0, start) : start + len(run.plan.content(one.insertion))] = (
             -1 - index
         )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from streamdata.core.counts import Counts, What
+from streamdata.core.counts import Counts, What, kept
 from streamdata.runtime.run import Run
 
 SourceStats = dict[str, dict[str, Any]]
@@ -17,7 +17,7 @@ def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
     stats = {}
     for source in run.program.sources:
         records, delivered, tokens, passes = (sum(grouped[source.number, what].values()) for what in _TOTALS)
-        # Reading runs ahead of delivery by a shuffle window, which for a small source is whole passes.
+        # Reading runs ahead of delivery, for a small source by whole passes.
         passes *= run.lanes / lanes_seen * (delivered / due if (due := kept(source.number, counts)) > 0 else 1)
         stats[source.label] = {
             "records": round(records),
@@ -30,9 +30,3 @@ def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
         if shortfalls := grouped[source.number, "shortfall"]:
             stats[source.label]["shortfall"] = max(map(int, shortfalls))
     return stats
-
-
-def kept(source: int, counts: Counts) -> float:
-    """How many of the records read so far have been, or will be, delivered."""
-    signs = {"records": 1, "added": 1, "drop": -1}
-    return sum(signs.get(key.what, 0) * amount for key, amount in counts.items() if key.source == source)

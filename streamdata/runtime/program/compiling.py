@@ -1,20 +1,21 @@
 """`compile`: the tree that runs, and all that later code needs to know about it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Literal, NamedTuple
 
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
+from streamdata.core.edition import Edition
 from streamdata.core.errors import ConfigError
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.program import rewriting
 from streamdata.runtime.program.length import Epochs, Steps
-from streamdata.sources.source import Source
-from streamdata.sources.usage.history import History
+from streamdata.runtime.program.routes import with_routes
+from streamdata.sources.source import Past, Source
 from streamdata.tokenization.base import Tokenizer
 from streamdata.transforms.interleave import Interleave
 from streamdata.transforms.mixes import tokenizers_in
@@ -47,18 +48,29 @@ class Program:
     mix: Weighted | None  # in the user's tree, the one that feeds the rows directly, and so can follow a schedule
 
     @property
+    def epochs_go_on(self) -> bool:
+        """Whether each epoch begins where the one before it ended."""
+        return self.root.has("epoch")
+
+    @property
     def padding_id(self) -> int:
         return self.tokenizer.padding_id if self.tokenizer else 0
 
 
-def compile(root: Stage, length: Steps | Epochs | None, histories: Mapping[str, History] | None = None) -> Program:
+def compile(
+    root: Stage,
+    length: Steps | Epochs | None,
+    edition: Edition,
+    past_of: Callable[[str], Past],
+    origin: tuple[int, int] | None,
+) -> Program:
     """Under `epochs` the timeline has no end yet, as that takes a count."""
     tokenizer = next(iter(tokenizers_in(root)), None)
     rows = _shape_of(root, tokenizer.padding_id if tokenizer else 0)
     timeline = Timeline(rows.length if rows else 1)
     mix = rewriting.outermost_mix(root) if isinstance(length, Steps) else None
     if length:
-        timeline = Timeline(timeline.row_length, length.lanes, length.batch_sizes, length.step_offset)
+        timeline = Timeline(timeline.row_length, length.lanes, length.batch_sizes, length.step_offset, origin=origin)
     if isinstance(length, Steps):
         skips = tuple(skip for skip in sorted(length.skip.items()) if skip[0] >= length.step_offset)
         timeline = replace(timeline, end_step=length.step_offset + length.num_steps, skips=skips)
@@ -69,14 +81,18 @@ def compile(root: Stage, length: Steps | Epochs | None, histories: Mapping[str, 
         )
     if mix:
         root = _with_clock(root, mix, clock_of(mix, rows, timeline))
-    root = _numbered(root, histories or {})
-    sources = [stage for stage in root.walk() if isinstance(stage, Source)]
-    runs = rewriting.endless(root) if isinstance(length, Steps) else rewriting.finite(root)
-    return Program(runs.rewrite(rewriting.without_lone_name), sources, tokenizer, rows, timeline, mix)
+    root = _numbered(root, past_of)
+    if isinstance(length, Steps):
+        root = rewriting.for_steps(root, edition, document_rows=rows is None or rows.strategy == "pad")
+    else:
+        root = rewriting.for_one_epoch(root, edition)
+    rewriting.check_no_restart(root, edition)
+    root = with_routes(root.rewrite(rewriting.without_lone_name))
+    return Program(root, [stage for stage in root.walk() if isinstance(stage, Source)], tokenizer, rows, timeline, mix)
 
 
 def sources_in(root: Stage) -> list[Source]:
-    return [stage for stage in _numbered(root, {}).walk() if isinstance(stage, Source)]
+    return [stage for stage in _numbered(root, lambda _: Past()).walk() if isinstance(stage, Source)]
 
 
 def _shape_of(root: Stage, padding_id: int) -> RowShape | None:
@@ -98,7 +114,7 @@ def _with_clock(stage: Stage, mix: Weighted, clock: Clock) -> Stage:
     return stage.with_inputs(_with_clock(stage.inputs["input"], mix, clock))
 
 
-def _numbered(root: Stage, histories: Mapping[str, History]) -> Stage:
+def _numbered(root: Stage, past_of: Callable[[str], Past]) -> Stage:
     """Give each source its number, and its name in the mix; the whole path of names where two would be alike."""
 
     def paths(stage: Stage, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -112,7 +128,7 @@ def _numbered(root: Stage, histories: Mapping[str, History]) -> Stage:
     labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
     return root.rewrite(
         lambda s: (
-            replace(s, number=(n := next(numbers)), label=labels[n], history=histories.get(labels[n]))
+            replace(s, number=(n := next(numbers)), label=labels[n], past=past_of(labels[n]))
             if isinstance(s, Source)
             else s
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from streamdata.core.stage import Stage
 from streamdata.runtime.program.compiling import Program
+from streamdata.transforms.function_identity import LOGIC_KEY
 
 Facts = dict[str, Any]
 
@@ -33,6 +34,11 @@ def facts_of(root: Stage, program: Program) -> Facts:
     describe(root)
     # A weighted mix of one input has no facts of its own, but has a state.
     return facts | {"mixes@2": sum(stage.name == "interleave" for stage in program.root.walk())}
+
+
+def as_in_format_2(facts: Facts) -> Facts:
+    """Without what version 1.1.0 did not know."""
+    return {key: value for key, value in facts.items() if key != "edition" and not key.endswith(LOGIC_KEY)}
 
 
 def differences(saved: Facts, present: Facts) -> list[str]:

@@ -1,12 +1,16 @@
 """From the tree that the user wrote to the tree that runs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from streamdata.core.edition import Edition
 from streamdata.core.errors import ConfigError
 from streamdata.core.stage import PerItem, Stage, Transform
 from streamdata.transforms.cycle import Cycle
+from streamdata.transforms.epoch import OneEpoch
 from streamdata.transforms.fit import Fit
 from streamdata.transforms.interleave import Interleave
+from streamdata.transforms.multiply import Multiply, Stretch
 from streamdata.transforms.pack import MakeRows
 from streamdata.transforms.shuffle import Shuffle
 from streamdata.transforms.take import Take
@@ -20,18 +24,59 @@ def outermost_mix(root: Stage) -> Weighted | None:
     return core if isinstance(core, Weighted) else None
 
 
-def endless(stage: Stage) -> Stage:
-    """Join epochs before packing. In a weighted mix each input cycles on its own."""
+def for_steps(root: Stage, edition: Edition, *, document_rows: bool) -> Stage:
+    """Passes are joined before packing. With `document_rows`, each document becomes one row."""
+
+    def feeding_rows(stage: Stage) -> Stage:
+        if isinstance(stage, Stretch):  # nothing is left for it to be in proportion to
+            return feeding_rows(stage.input)
+        if not isinstance(stage, Weighted):
+            return stage
+        by_rota = edition.staggered_mixes and document_rows and stage.options.by == "documents"
+        return replace(stage, tells_passes=False, by_rota=by_rota)
+
+    return _before_rows(root, lambda stage: feeding_rows(_endless(stage, edition)))
+
+
+def for_one_epoch(root: Stage, edition: Edition) -> Stage:
+    if _goes_on(root, edition):
+        return _before_rows(root, lambda stage: OneEpoch(_endless(stage, edition)))
+    return finite(root)
+
+
+def check_no_restart(root: Stage, edition: Edition) -> None:
+    """A weighted mix that has ended has read only the beginning of most inputs, and would read that again."""
+    if any(isinstance(stage, Cycle | Multiply) and _goes_on(stage.input, edition) for stage in root.walk()):
+        raise ConfigError(
+            "A weighted mix would start over, and repeat its first records. Put take or multiply on its inputs."
+        )
+
+
+def _goes_on(stage: Stage, edition: Edition) -> bool:
+    return stage.holds_weighted_mix and not edition.restarts_mixes
+
+
+def _before_rows(stage: Stage, change: Callable[[Stage], Stage]) -> Stage:
     if isinstance(stage, MakeRows) or (isinstance(stage, Fit) and stage.overflow == "split"):
-        return stage.with_inputs(endless(stage.input))
+        return stage.with_inputs(_before_rows(stage.input, change))
+    return change(stage)
+
+
+def _endless(stage: Stage, edition: Edition, *, may_be_empty: bool = False) -> Stage:
+    """Each of the largest subtrees that hold no weighted mix cycles on its own."""
     followers, core = _peel(stage)
-    if not isinstance(core, Weighted):
-        return Cycle(finite(stage))
-    # What follows the mix moves onto its inputs. The mix then feeds the rows with nothing in between, so its shares
-    # hold exactly, and a schedule changes them at the very step that it names.
-    moved = [replace(s, parts=s.parts * len(core.streams)) if isinstance(s, Shuffle) else s for s in followers]
-    mix = replace(core, streams=tuple(endless(_stack(moved, inner)) for inner in core.streams), endless=True)
-    _require_tokens(mix)
+    if not (isinstance(core, Weighted) or _goes_on(core, edition)):
+        return Cycle(finite(stage), may_be_empty)
+    # What follows moves onto the inputs. So no shuffle blends two passes, a mix's shares hold exactly, and a schedule
+    # changes them at the very step that it names.
+    moved = [replace(s, parts=s.parts * len(core.inputs)) if isinstance(s, Shuffle) else s for s in followers]
+    optional = not isinstance(core, Weighted)
+    inputs = [_endless(_stack(moved, inner), edition, may_be_empty=optional) for inner in core.inputs.values()]
+    if isinstance(core, Multiply):
+        return Stretch(inputs[0], core.k)
+    if isinstance(core, Weighted):
+        core = replace(core, endless=True, tells_passes=not edition.restarts_mixes)
+    _require_tokens(mix := core.with_inputs(*inputs))
     return mix
 
 

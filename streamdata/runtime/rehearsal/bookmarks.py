@@ -18,7 +18,7 @@ from streamdata.runtime.runner import LaneState
 from streamdata.sources.listing import scheme_of
 from streamdata.sources.stores.retry import redact
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_PLACES, _LEAST_PLACES = 1000, 32  # in a lane
 _MOST_PLACES_IN_ALL = 16_000
 _MOST_BYTES = 4 << 20  # of a lane's places, unpacked
@@ -39,6 +39,7 @@ class Notes(_Version):
     ended: bool = False
     counts: FrozenCounts = ()  # of what that rehearsal read
     faults: list[BadData] = []
+    next_epoch: LaneState | None = None  # where that begins, if it goes on from the end of this one
 
     @property
     def rows(self) -> int:
@@ -74,13 +75,14 @@ def unpacked(data: bytes) -> Notes:
 class Bookmarks:
     """Files appear whole or not at all, and two writers can only lose one another's latest places."""
 
-    def __init__(self, folder: str | None, storage_options: dict[str, Any], stream: str, lanes: int) -> None:
-        self.folder, self._storage_options, self._stream, self._lanes = folder, storage_options, stream, lanes
+    def __init__(self, folder: str | None, storage_options: dict[str, Any], streams: list[str], lanes: int) -> None:
+        """`streams` are the stream's name, and any name that an earlier release has given it."""
+        self.folder, self._storage_options, self._streams, self._lanes = folder, storage_options, streams, lanes
         self._held: dict[tuple[int, int], bytes] = {}
         self._notices = Notices()
 
     def blank(self, epoch: int, lane: int) -> Notes:
-        return Notes(FORMAT_VERSION, self._stream, epoch, lane)
+        return Notes(FORMAT_VERSION, self._streams[0], epoch, lane)
 
     def read(self, epoch: int, lane: int) -> Notes:
         """Empty notes if there are none that can be used."""
@@ -99,11 +101,12 @@ class Bookmarks:
         stored = self._stored(notes.epoch, notes.lane)
         further = max(notes, stored, key=lambda one: (one.ended, one.rows))
         merged = msgspec.structs.replace(further, places=stored.places | notes.places)
+        merged.format_version, merged.stream = FORMAT_VERSION, self._streams[0]
         merged.thin_out(self._lanes)
-        self._put(self._path(notes.epoch, notes.lane), merged.packed())
+        self._put(self._path(merged.stream, notes.epoch, notes.lane), merged.packed())
 
-    def _path(self, epoch: int, lane: int) -> str:
-        return f"{(self.folder or '').rstrip('/')}/{self._stream}/epoch-{epoch}-lane-{lane}.bookmarks"
+    def _path(self, stream: str, epoch: int, lane: int) -> str:
+        return f"{(self.folder or '').rstrip('/')}/{stream}/epoch-{epoch}-lane-{lane}.bookmarks"
 
     def _file_system(self, path: str) -> tuple[Any, str]:
         import fsspec
@@ -123,14 +126,16 @@ class Bookmarks:
             raise ConfigError(f"bookmarks: {redact(path)} cannot be written: {why_unwritable(error)}") from None
 
     def _stored(self, epoch: int, lane: int) -> Notes:
-        nothing, path = self.blank(epoch, lane), self._path(epoch, lane)
-        if self.folder is None:
-            return nothing
+        found = (self._stored_as(stream, epoch, lane) for stream in self._streams if self.folder is not None)
+        return next((notes for notes in found if notes is not None), self.blank(epoch, lane))
+
+    def _stored_as(self, stream: str, epoch: int, lane: int) -> Notes | None:
+        path = self._path(stream, epoch, lane)
         try:
             file_system, inside = self._file_system(path)
             data = file_system.cat_file(inside)
         except (FileNotFoundError, NotADirectoryError):
-            return nothing
+            return None
         except Exception as error:
             raise ConfigError(
                 f"bookmarks: {redact(path)} cannot be read ({error}). Mend the access, or choose another folder."
@@ -142,7 +147,7 @@ class Bookmarks:
                     f"{redact(path)} has format version {version}, newer than this streamdata's {FORMAT_VERSION}. "
                     "Upgrade it, or choose another folder."
                 )
-            if ((notes := unpacked(data)).stream, notes.epoch, notes.lane) == (self._stream, epoch, lane):
+            if ((notes := unpacked(data)).stream, notes.epoch, notes.lane) == (stream, epoch, lane):
                 return notes
         self._notices.warn(f"{redact(path)} is damaged or of another stream, so it is not used, and is made again.")
-        return nothing
+        return None

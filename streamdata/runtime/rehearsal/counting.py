@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamdata.core.counts import FrozenCounts, summed
-from streamdata.core.errors import DataError
+from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.log import progress_bar
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.program.length import Epochs
@@ -32,6 +32,7 @@ class Census(NamedTuple):
 
 def take_census(run: "Run", length: Epochs) -> Census:
     count, first, drops = math.ceil(length.epochs), 0, length.tail == "drop"
+    run.list_files()
     epochs = _count(run, range(count))
     timeline = run.program.timeline
     while not _rows(epochs[0]) and first < run.levels_left_over:
@@ -40,9 +41,20 @@ def take_census(run: "Run", length: Epochs) -> Census:
         timeline = timeline.with_epoch_of(_rows(lanes), whole_steps_only=drops)
         if timeline.epoch_starts[-1] == timeline.epoch_starts[-2]:
             raise DataError(_why_empty(lanes))
+        if run.validates and "tail" not in length.model_fields_set and run.root.kind == "records":
+            _refuse_fillers(timeline, _rows(lanes))
     start, stop = timeline.epoch_starts[-2:]
     last_part = Fraction(str(length.epochs)) - (count - 1)
     return Census(replace(timeline, end_step=start + math.ceil(last_part * (stop - start))), epochs, first)
+
+
+def _refuse_fillers(timeline: Timeline, rows: int) -> None:
+    first, stop = timeline.rows_of_epoch(len(timeline.epoch_starts) - 2)
+    if stop - first != rows:
+        raise ConfigError(
+            f"validation: its {rows} records do not fill whole steps, and only tokens can be padded, so some would "
+            "count twice. Tokenize the stream, or leave out epochs, or choose a global_batch_size that divides them."
+        )
 
 
 def _rows(lanes: list[Counted]) -> int:

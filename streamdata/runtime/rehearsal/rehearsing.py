@@ -1,10 +1,12 @@
 """Runs lanes to their end, or to the run's, and notes what it finds."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from streamdata.core.errors import DataError, StorageError
@@ -14,7 +16,8 @@ from streamdata.core.lane import Flag
 from streamdata.core.log import Progress
 from streamdata.runtime.rehearsal.bookmarks import Notes
 from streamdata.runtime.rehearsal.spreading import spread
-from streamdata.runtime.runner import LaneRunner
+from streamdata.runtime.rehearsal.stamping import stream_key
+from streamdata.runtime.runner import LaneRunner, LaneState
 from streamdata.sources.catalog import FileCatalog
 
 if TYPE_CHECKING:
@@ -35,13 +38,34 @@ def rows_at_a_time(run: "Run") -> int:
 
 def rehearse(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
     """Does what the bookmarks lack. With `go_on`, faults are noted and passed over instead of raised."""
+    if not run.program.epochs_go_on:
+        return _side_by_side(run, tasks, progress, go_on=go_on)
+    found: list[Notes] = []
+    for _, of_epoch in groupby(tasks, key=lambda task: task[0]):  # each needs the end of the one before it
+        found.extend(_side_by_side(run, list(of_epoch), lambda n, _: progress(len(found) + n, len(tasks)), go_on=go_on))
+    return found
+
+
+def _side_by_side(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
     catalogs = [source.location.catalog for source in run.program.sources]
     size = sum(int(one.sizes.sum()) * (1 if isinstance(one, FileCatalog) else 1000) for one in catalogs)
     heavy = go_on or size * len(tasks) > _LIGHT_BYTES * run.lanes
     limits = [source.max_skipped for source in run.program.sources]
-    name = f"rehearsal/{make_key(run.stream_key, tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"
+    name = f"rehearsal/{make_key(stream_key(run), tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"
     packed = spread(name, partial(_rehearse_lane, run, go_on), tasks, progress, heavy=heavy)
     return [run.bookmarks.hold(data) for data in packed]
+
+
+def first_state(run: "Run", epoch: int, lane: int) -> LaneState:
+    """Where the lane begins an epoch. If that is where the one before ended, the epochs that are not known are run."""
+    if not epoch or not run.program.epochs_go_on:
+        return LaneState(lane)
+    known = next((n for n in reversed(range(epoch)) if run.bookmarks.read(n, lane).next_epoch), -1)
+    for earlier in range(known + 1, epoch):
+        run.bookmarks.hold(_rehearse_lane(run, False, (earlier, lane), lambda _: None, threading.Event()))
+    state = run.bookmarks.read(epoch - 1, lane).next_epoch
+    assert state is not None
+    return state
 
 
 def _end_of(run: "Run", lane: int) -> int | None:
@@ -64,7 +88,7 @@ def _rehearse_lane(run: "Run", go_on: bool, task: Task, report: Callable[[float]
             run.bookmarks.write(notes)
 
     try:
-        with closing(LaneRunner(run.program.root, lane, notes.reached)) as runner:
+        with closing(LaneRunner(run.program.root, lane, notes.reached or first_state(run, *task))) as runner:
             for trail in runner.skip_to(end, step):
                 if runner.state.row - last >= spacing:
                     notes.add(runner.tidy_state())
@@ -77,6 +101,7 @@ def _rehearse_lane(run: "Run", go_on: bool, task: Task, report: Callable[[float]
                     saved_at = time.monotonic()
             counts = runner.measure().counts if end is None else dict(notes.counts)
             notes.reached, notes.counts, notes.ended = runner.tidy_state(), tuple(counts.items()), end is None
+            notes.next_epoch = runner.start_of_next_epoch()
     except (DataError, StorageError) as error:
         if not go_on:
             raise

@@ -7,18 +7,29 @@ from typing import Any
 
 import msgspec
 import xxhash
+from msgspec import structs
 
 from streamdata.core.errors import StateError
 from streamdata.core.log import warn
-from streamdata.runtime.continuation import Continuation
+from streamdata.runtime.continuation import Continuation, Inherited
 from streamdata.runtime.lanes.spans import SpanState
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneState
 from streamdata.runtime.states import format1_usage
-from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, lane_texts, unpacked
+from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, facts_in, lane_texts, unpacked
+from streamdata.runtime.states.inherited import (
+    branch_facts,
+    handed_on,
+    has_uncounted_insertions,
+    listings_and_inherited,
+)
 from streamdata.sources.listing import absolute
 from streamdata.sources.stores.retry import redact
 from streamdata.sources.usage.history import History, Listing, Stint, Use
+
+
+class MissingStateError(StateError):
+    """A run that is resumed from its own state does not need the one that it had continued."""
 
 
 def read_state(given: Any) -> StateDict:
@@ -38,7 +49,7 @@ def _read_file(path: str) -> Any:
         return json.loads(file_system.cat_file(inside))
     except (OSError, ValueError) as error:
         cause = "is not JSON" if isinstance(error, ValueError) else f"cannot be read ({error.strerror or error})"
-        raise StateError(
+        raise (MissingStateError if isinstance(error, FileNotFoundError) else StateError)(
             f"{redact(path)} {cause}. Give a file that holds json.dumps(loader.gather_state()), "
             "or a checkpoint folder of streamdata.Trainer."
         ) from None
@@ -46,7 +57,7 @@ def _read_file(path: str) -> Any:
 
 def continuation_of(given: Any, run: Run) -> Continuation:
     state = read_state(given)
-    facts, texts = json.loads(state["run"]), lane_texts(state)
+    facts, texts = facts_in(state), lane_texts(state)
     lanes = facts["fingerprint"].get("lanes", 1)
     if missing := [lane for lane in range(lanes) if lane not in texts and state["row"]]:
         raise StateError(
@@ -56,9 +67,9 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     listings: Mapping[str, Listing | None]
     if state["format_version"] == 1:
         listings, spans = format1_usage.usage(facts["fingerprint"], state["epoch"], texts, run)
-        earlier: Mapping[str, History] = {}
+        inherited = Inherited(0, {})
     else:
-        listings, earlier = unpacked(facts["sources"], tuple[dict[str, Listing], dict[str, History]])
+        listings, inherited = listings_and_inherited(facts)
         spans = {lane: unpacked(text, SpanState) for lane, text in texts.items()}
     if state["row"] and any(piece.unmarked for span in spans.values() for piece in span.pieces):
         warn(
@@ -67,21 +78,53 @@ def continuation_of(given: Any, run: Run) -> Continuation:
             "block of each open file where a source's files have changed. To repeat nothing, load the state with "
             "the old config, take a step, and save it again."
         )
-    first_pass, laps = state["epoch"] + facts.get("first_pass", 0), facts.get("laps", 0)
-    histories = dict(earlier)  # a source that a run leaves out is remembered for the next
+    first_pass = inherited.first_pass + (0 if facts.get("epochs_go_on") else state["epoch"])
+    own: dict[str, History] = {}
     for number, (label, listing) in enumerate(listings.items()):
-        if listing is None:
-            continue
-        stints = [
-            Stint(piece.index, _use(piece, number), _use(start, number) if start and start.row else None)
-            for _, span in sorted(spans.items())
-            for piece, start in zip(span.pieces, span.starts or [None] * len(span.pieces), strict=True)
-        ]
-        history = History(listing, len(listing.names), lanes, first_pass, laps, stints)
-        histories[label] = history.after(earlier.get(label))
-    digest = xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories))
-    return Continuation(state["step"], state["step"] or state["row"], histories, list(listings), digest).named_for(
-        run.program.sources
+        if listing is not None:
+            history = History(
+                listing, len(listing.names), lanes, first_pass, facts.get("laps", 0), _stints(spans, number)
+            )
+            account = inherited.accounts.get(label, msgspec.UNSET)
+            own[label] = structs.replace(history.after(inherited.histories.get(label)), account=account)
+    histories = inherited.histories | own  # a source that a run leaves out is remembered for the next
+    left_out = {label: history for label, history in inherited.histories.items() if label not in own}
+    homes, old_format = dict(zip(listings, facts.get("homes", ()), strict=False)), state["format_version"] < 3
+    for label, history in own.items():
+        splits = old_format and any(
+            "flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages")
+        )
+        own[label] = structs.replace(
+            _without_marks(history) if splits else history, home=homes.get(label, msgspec.UNSET)
+        )
+    return Continuation(
+        handed_on(inherited, facts, list(listings), state["row"])._replace(
+            first_pass=state["step"] or state["row"], histories=histories, accounts={}, remembered=()
+        ),
+        xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories)),
+        step=state["step"],
+        generations=(own, *([left_out] if left_out else []), *inherited.remembered),
+        names=list(listings),
+        edition=facts["fingerprint"].get("edition", 1),
+        old_format=old_format,
+        uncounted_insertions=has_uncounted_insertions(facts),
+    ).named_for(run.program.sources)
+
+
+def _stints(spans: Mapping[int, SpanState], source: int) -> list[Stint]:
+    stints = []
+    for _, span in sorted(spans.items()):
+        for piece, start in zip(span.pieces, span.starts or [None] * len(span.pieces), strict=True):
+            stints.append(Stint(piece.index, _use(piece, source), _use(start, source) if start and start.row else None))
+        if span.idle:
+            stints.append(Stint(span.idle.index, _use(span.idle, source)))
+    return stints
+
+
+def _without_marks(history: History) -> History:
+    """Older formats marked a record once any of its children had come. Reading it again loses none."""
+    return structs.replace(
+        history, stints=[structs.replace(one, until=Use(one.until.reach, {})) for one in history.stints]
     )
 
 

@@ -17,7 +17,7 @@ import xxhash
 from streamdata.core.errors import StateError
 from streamdata.runtime.program.fingerprint import differences
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "streamdata_state.json"  # in a Trainer's checkpoint
 _HEADER = ("format_version", "epoch", "row", "step", "run")
 
@@ -44,6 +44,13 @@ def sealed(epoch: int, row: int, step: int | None, facts: dict[str, Any], lanes:
     return {**dict(zip(_HEADER, values, strict=True)), "checksum": checksum, "lanes": leaves}
 
 
+def facts_in(state: StateDict) -> dict[str, Any]:
+    facts: dict[str, Any] = json.loads(state["run"])
+    if "obstacle" in facts:
+        raise StateError(f"The state is of a stream that could not start. {facts['obstacle']}")
+    return facts
+
+
 def lane_texts(state: StateDict) -> dict[int, str]:
     return {int(lane): leaf.split(" ", 1)[1] for lane, leaf in state["lanes"].items()}
 
@@ -58,7 +65,7 @@ def combine(given: Any) -> StateDict:
     first, lanes = states[0], dict[str, str]()
     for state in states:
         if state["checksum"] != first["checksum"]:
-            found = differences(*(json.loads(one["run"])["fingerprint"] for one in (first, state)))
+            found = differences(*(facts_in(one)["fingerprint"] for one in (first, state)))
             cause = "; ".join(found) or f"rows {first['row']} and {state['row']}"
             raise StateError(
                 f"The ranks' states are not from the same run and moment ({cause}). "

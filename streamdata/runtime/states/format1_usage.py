@@ -45,7 +45,7 @@ def usage(
     """What `continue_from` needs, and format 2 holds: the files of each source, and how far each lane had come."""
     root, settings = _tree_of(facts, run.program.sources)
     length = Steps(num_steps=1, global_batch_size=1, lanes=facts["lanes"]) if "lanes" in facts else None
-    old, spans = Run(root, facts["seed"], length), {}
+    old, spans = Run(root, facts["seed"], length, given_edition=1), {}
     for number, text in texts.items():
         try:
             (piece,), lane = span_state(number, text, old.program.root).pieces, old.lane(number, epoch)

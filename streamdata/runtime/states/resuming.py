@@ -1,9 +1,7 @@
 """Saves a position, and checks that a saved one belongs to this run."""
 
 import json
-from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from msgspec import structs
 
@@ -14,11 +12,12 @@ from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.lanes.spans import SpanState
 from streamdata.runtime.program.compiling import clock_of
 from streamdata.runtime.program.fingerprint import differences
-from streamdata.runtime.program.variants import at_commits
+from streamdata.runtime.rehearsal.rehearsing import first_state
 from streamdata.runtime.run import Run
-from streamdata.runtime.runner import LaneState
 from streamdata.runtime.states import format1
-from streamdata.runtime.states.format import StateDict, combine, lane_texts, packed, sealed, unpacked
+from streamdata.runtime.states.adopting import announce, as_saved, commits_of
+from streamdata.runtime.states.format import StateDict, combine, facts_in, lane_texts, sealed, unpacked
+from streamdata.runtime.states.inherited import lasting_facts
 
 _WAY_ON = (
     "Or go on with the changed stream, on just the data that the old run has not had: "
@@ -29,7 +28,7 @@ _NO_INSERTIONS = f"0 insertion(s), {0:016x}"
 
 
 def _insertions_before(run: Run, row: int) -> str:
-    return run.plan.digest_before(run.timeline.token_of(row)) if run.experiments else _NO_INSERTIONS
+    return run.plan.digest_before(run.timeline.token_of(row)) if run.experiments and row else _NO_INSERTIONS
 
 
 def _past(run: Run, timeline: Timeline, row: int) -> dict[str, Any]:
@@ -64,51 +63,37 @@ def _first_open_step(run: Run, row: int) -> int:
     return run.timeline.step_of(lane_rows * run.lanes - 1) + 1
 
 
-def _commits(run: Run) -> dict[str, dict[str, str]]:
-    return {source.label: source.location.commits for source in run.program.sources if source.location.commits}
-
-
-_packed_sources: "WeakKeyDictionary[Run, str]" = WeakKeyDictionary()
-
-
-def _sources(run: Run) -> str:
-    """The files by name, and what the run itself continues: all that another stream needs beside the lanes."""
-    if run not in _packed_sources:
-        listings = {source.label: source.listing for source in run.program.sources}
-        _packed_sources[run] = packed((listings, run.continued.histories if run.continued else {}))
-    return _packed_sources[run]
-
-
 def save(run: Run, shard: Shard, position: Position) -> StateDict:
-    row, timeline, states = position.row, run.timeline, position.states()
+    row, states = position.row, position.states()
+    lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
+    if run.obstacle:  # torch.distributed.checkpoint asks for a state, to learn its keys, before it loads one
+        return sealed(0, 0, run.length and 0, {"obstacle": str(run.obstacle)}, lanes)
+    timeline = run.timeline if row or run.levels_left_over else run.program.timeline  # which needs no count
     laps = run.census.first + timeline.epoch_of(row) if timeline.epoch_starts else 0
     facts = {
-        "fingerprint": run.fingerprint,
-        "commits": _commits(run),
+        "fingerprint": run.saved_fingerprint,
+        "commits": commits_of(run),
         "insertions": _insertions_before(run, row),
         "weights": _weights_before(run, row),
         "past": _past(run, timeline, row),
-        "sources": _sources(run),
-        "first_pass": run.continued.first_pass if run.continued else 0,
         "laps": laps,
+        "epochs_go_on": run.program.epochs_go_on,
         "open_step": timeline.step_of(row - 1) + 1 if row else timeline.first_step,
+        **lasting_facts(run, row),
     }
-    lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
     for lane, span in (lanes := dict(lanes)).items():
-        pieces = span.pieces or [LaneState(lane)]
+        pieces = span.pieces or (() if span.idle else [first_state(run, position.epoch + laps, lane)])
         tidied = (piece.tidied(run.program.root, run.lane(piece.index, position.epoch + laps)) for piece in pieces)
         lanes[lane] = structs.replace(span, pieces=tuple(tidied))
     return sealed(position.epoch, row, timeline.step_of(row) if run.length else None, facts, lanes)
 
 
 def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -> tuple[Run, Position]:
-    """The position, and the run at the Hub commits that the state was saved with."""
+    """The position, and the run with the edition, the past and the Hub commits that the state was saved with."""
     state = combine(given)
-    facts, row, step, old = json.loads(state["run"]), state["row"], state["step"], state["format_version"] == 1
-    if facts["commits"] != _commits(run):
-        commits = [facts["commits"].get(source.label, {}) for source in run.program.sources]
-        run = replace(run, root=at_commits(run.root, commits))
-    saved = format1.fingerprint(facts["fingerprint"]) if old else facts["fingerprint"]
+    facts, row, step, old = facts_in(state), state["row"], state["step"], state["format_version"] == 1
+    run = as_saved(run, facts)
+    saved = {"edition": 1} | (format1.fingerprint(facts["fingerprint"]) if old else facts["fingerprint"])
     if found := differences(saved, json.loads(json.dumps(run.fingerprint))):
         listed = "".join(f"\n  {line}" for line in found[:12])
         raise StateError(f"The state was saved from another stream:{listed}\nRestore what changed. {_WAY_ON}")
@@ -131,6 +116,7 @@ def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -
             f"The state lacks lane(s) {missing[:8]}, which another rank ran. Save loader.gather_state(), "
             f"or pass a list of every rank's state_dict(), or replay with loader.seek({step}), which repeats nothing."
         )
+    announce(run)
     return run, Position(state["epoch"], row, lanes)
 
 

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from streamdata.core.usage import Marked, Reach
+from streamdata.sources.usage.account import Account
 
 # Of a lane that is further ahead of the others than this, the earlier passes are taken for everyone's.
 _MOST_LEVELS = 256
@@ -40,7 +41,9 @@ class History(Struct, frozen=True):
     first_pass: int
     laps: int  # finished by every lane, where the stints do not say
     stints: list[Stint]
-    earlier: "History | None" = None  # what that run continued
+    earlier: "History | None" = None  # what that run continued, in edition 1
+    account: Account | UnsetType = UNSET  # the same in later editions
+    home: int | UnsetType = UNSET  # a digest of the folder that the files were in
 
     @property
     def reaches(self) -> list[Reach]:
@@ -61,7 +64,7 @@ class History(Struct, frozen=True):
             number = number * stride + digit
         return (lane + number) % self.lanes
 
-    def levels(self) -> tuple[int, int, int]:
+    def levels(self, earlier_depth: int) -> tuple[int, int, int]:
         """The level that the next run counts as 0, the first that is not finished in every lane, and the highest."""
         reaches, size = self.reaches, self.passes_in_lap
         floors = [size * (self.laps if reach.laps is None else reach.laps) for reach in reaches]
@@ -74,23 +77,19 @@ class History(Struct, frozen=True):
         covered = np.zeros(self.lanes, dtype=np.int64)
         for stint, floor in zip(self.stints, floors, strict=True):
             np.add.at(covered, [self.share(stint.lane, level) for level in range(least, floor)], 1)
-        whole = 0 if least < self.earlier_depth or len(self.stints) != self.lanes else int(covered.min())
+        whole = 0 if least < earlier_depth or len(self.stints) != self.lanes else int(covered.min())
         begun = [(stint.since or stint.until).reach.level for stint in self.stints]
         return (least + whole) // size * size, max(min(begun), top - _MOST_LEVELS), top
 
     @property
-    def earlier_depth(self) -> int:
-        return self.earlier.depth if self.earlier else 0
-
-    @property
     def depth(self) -> int:
         """From this pass of the next run on, every record comes."""
-        base, _, top = self.levels()
-        return max(top + 1, self.earlier_depth) - base
+        base, _, top = self.levels(earlier_depth := self.earlier.depth if self.earlier else 0)
+        return max(top + 1, earlier_depth) - base
 
     def after(self, earlier: "History | None") -> "History":
         """With what the run itself continued, as long as that matters."""
-        if earlier is None or self.levels()[1] >= earlier.depth:
+        if earlier is None or self.levels(0)[1] >= earlier.depth:
             return self
         known, own = earlier.listing, self.listing
         if known.reading != own.reading:

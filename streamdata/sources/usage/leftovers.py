@@ -1,33 +1,23 @@
-"""What is left of a source's files for each pass of a run that continues another.
+"""What is left of a source's files for each pass of a run of edition 1 that continues another.
 
 Which records are left is exact. How much that is, is estimated, and decides only how the lanes share it. The estimates
 reach the row order, so they must never change.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from streamdata.core.ragged import Indices, offsets_of
-from streamdata.core.usage import WHOLE_FILE, Marks, Stand
-from streamdata.sources.shares import Pieces, Shares, reading_lists
-from streamdata.sources.usage.history import History, Listing, Use
-from streamdata.sources.usage.units import Claim, UnitUse, share_left
+from streamdata.core.usage import WHOLE_FILE
+from streamdata.sources.usage.account import IsLeft
+from streamdata.sources.usage.history import History, Listing
+from streamdata.sources.usage.passages import Passages
+from streamdata.sources.usage.units import UnitUse, share_left
 
 _FINER = 256  # what is left of a unit may be less than one of its weight
 _OPEN_FILES = 256
-
-
-class _List(NamedTuple):
-    """A reader's list of the old run, and where the reader stood in it; None if it had finished."""
-
-    claim: Claim
-    pieces: Pieces
-    key: int | None = None
-    stand: Stand | None = None
 
 
 class Leftovers:
@@ -37,8 +27,9 @@ class Leftovers:
         self._history, self._sizes = history, np.array(listing.sizes, dtype=np.int64)
         self.known = np.array(listing.known, dtype=np.int64)  # each file's old number, or -1
         self._earlier = history.earlier and Leftovers(history.earlier, history.listing)
-        self._base, self._lowest, self._top = history.levels()
-        self.depth = history.depth
+        self._passages = passages = Passages(history, self._earlier)
+        self._base, self._lowest, self._top = passages.base, passages.lowest, passages.top
+        self.depth: int = max(self._top + 1, self._earlier.depth if self._earlier else 0) - self._base
         self._uses: dict[int, list[UnitUse]] = {}
         self._weights: dict[tuple[int, int], list[int]] = {}
 
@@ -67,63 +58,18 @@ class Leftovers:
         if (uses := self._uses.get(old)) is None:
             if len(self._uses) > _OPEN_FILES:
                 self._uses, self._weights = {}, {}
-            claims: dict[int, list[Claim]] = defaultdict(list)
-            for unit, claim in self._claims(old, weights):
-                claims[unit].append(claim)
+            claims = self._passages.claims_on(old, weights)
             earlier: Sequence[UnitUse | None] = (self._earlier and self._earlier.uses(old, weights)) or ()
             self._uses[old] = uses = [
-                UnitUse(_in_order(claims[unit]), self._lowest, self._base, earlier[unit] if earlier else None)
+                UnitUse(claims.get(unit, ()), self._lowest, self._base, earlier[unit] if earlier else None)
                 for unit in range(len(weights))
             ]
         return uses
 
-    def _claims(self, old: int, weights: list[int]) -> Iterator[tuple[int, Claim]]:
-        read: dict[int, list[int]] = {}  # the weights as the old run had them, by level
-        for claim, pieces, key, stand in self._lists:
-            for piece in np.flatnonzero(pieces.files[: stand and stand.piece + 1] == old).tolist():
-                if claim.level not in read:
-                    read[claim.level] = self._earlier.weights(old, weights, claim.level) if self._earlier else weights
-                shares = pieces.units(piece, read[claim.level], key)
-                turn, record = (stand.turn, stand.record) if stand and stand.piece == piece else (len(shares), 0)
-                for place, share in enumerate(shares[: turn + bool(record)]):
-                    yield (
-                        share.unit,
-                        claim._replace(low=share.low, high=share.high, before=record if place == turn else None),
-                    )
-        yield from ((marks.unit, claim._replace(marks=marks)) for claim, marks in self._marks.get(old, ()))
-
-    def _sides(self) -> Iterator[tuple[int, int, bool, Use]]:
-        for number, stint in enumerate(self._history.stints):
-            yield stint.lane, number, True, stint.until
-            if stint.since:
-                yield stint.lane, number, False, stint.since
-
-    @cached_property
-    def _marks(self) -> dict[int, list[tuple[Claim, Marks]]]:
-        by_file = defaultdict(list)
-        for _, number, counts, use in self._sides():
-            for (_, level, _), marks in use.marked.items():
-                if level >= self._lowest:
-                    by_file[marks.file].append((Claim(level, number, counts), marks))
-        return by_file
-
-    @cached_property
-    def _lists(self) -> list[_List]:
-        history, lists, cuts = self._history, [], dict[int, Shares]()
-        sizes = np.array(history.listing.sizes, dtype=np.int64)
-        for lane, number, counts, use in self._sides():
-            reach = use.reach
-            for level in () if reach.kept_levels else range(self._lowest, reach.level + (reach.readers is not None)):
-                if level not in cuts:
-                    left = self._earlier.sizes(level) if self._earlier else sizes
-                    cuts[level] = Shares(left[: history.listed], history.lanes)
-                claim, pieces = Claim(level, number, counts), cuts[level].of(history.share(lane, level))
-                if level < reach.level:
-                    lists.append(_List(claim, pieces))
-                    continue
-                for reader, part in enumerate(reading_lists(pieces, reach.open_units, reach.key)):
-                    lists.append(_List(claim, part, reach.key, (reach.readers or {}).get(reader)))
-        return lists
+    def is_left(self, file: int, weights: list[int], unit: int, level: int) -> IsLeft | None:
+        """None for a file that is new."""
+        uses = self.uses(file, weights)
+        return None if uses is None else lambda records, _: uses[unit].times(records) <= level
 
     def _before(self, level: int) -> np.ndarray:
         """The share of each old file that was left for this pass of the old run."""
@@ -146,7 +92,7 @@ class Leftovers:
     def _covered(self, offered: np.ndarray) -> np.ndarray:
         """How much of what each pass offered of each file was used; 1 only if it is certain that all was."""
         whole, partly, doubtful = np.zeros_like(offered), np.zeros_like(offered), np.zeros(offered.shape, dtype=bool)
-        for claim, pieces, _, stand in self._lists:
+        for claim, pieces, _, stand in self._passages.lists:
             row, sign = claim.level - self._lowest, 1 if claim.counts else -1
             fractions, done = pieces.weights / pieces.wholes / pieces.stripes, stand.piece if stand else len(pieces)
             whole[row, pieces.files[:done]] += sign * fractions[:done]
@@ -155,7 +101,7 @@ class Leftovers:
                 within = np.clip((stand.reached * edges[-1] - edges[done]) / pieces.weights[done], 0, 1)
                 partly[row, pieces.files[done]] += sign * fractions[done] * within
                 doubtful[row, pieces.files[done]] |= not claim.counts
-        for file, found in self._marks.items():
+        for file, found in self._passages.marks.items():
             for claim, marks in found:
                 row, share = (
                     claim.level - self._lowest,
@@ -166,10 +112,6 @@ class Leftovers:
         # The least that a list can lack of a file is one stripe of one byte's part for a lane.
         certain = (1 - whole) * np.array(self._history.listing.sizes) * self._history.lanes * 128 < 1
         return np.where(certain & ~doubtful, 1.0, np.clip(whole + partly, 0, 0.9999))
-
-
-def _in_order(claims: list[Claim]) -> tuple[Claim, ...]:
-    return tuple(sorted(claims, key=lambda claim: (claim.level, claim.stint, not claim.counts)))
 
 
 def _has_marks(use: UnitUse) -> bool:

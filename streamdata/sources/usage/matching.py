@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cache
 
+from streamdata.core.keyed import make_key
 from streamdata.core.usage import short_signature
 from streamdata.sources.catalog import Catalog
 from streamdata.sources.formats.base import UnreadableError
@@ -12,12 +13,13 @@ from streamdata.sources.usage.history import History, Listing
 _MOST_CHECKED = 8
 
 
-def same_files(listing: Listing, catalog: Catalog, history: History) -> list[int]:
+def same_files(listing: Listing, catalog: Catalog, history: History, *, namesake: bool = True) -> list[int]:
     """For each file, its number in the history, or -1. In doubt it counts as new, which loses nothing."""
     old = history.listing
     if listing.reading != old.reading:
         return [-1] * len(listing.names)
     signatures = {marks.file: marks.signature for stint in history.stints for marks in stint.until.marked.values()}
+    signatures |= history.account.signatures if history.account else {}
 
     @cache
     def agrees(file: int, number: int) -> bool | None:
@@ -32,9 +34,22 @@ def same_files(listing: Listing, catalog: Catalog, history: History) -> list[int
     verdicts = {pair: agrees(*pair) for pair in [pair for pair in pairs if pair[1] in signatures][:_MOST_CHECKED]}
     if False in verdicts.values() and True not in verdicts.values():  # other data under the same names
         return [-1] * len(listing.names)
+    if not namesake and True not in verdicts.values():
+        # Shards of equal size have the same names in many corpora.
+        sizes = Counter(old.sizes)
+        pairs = [
+            (file, number)
+            for file, number in pairs
+            if sizes[old.sizes[number]] == 1 < len(sizes) or home_of(catalog, file, old.names[number]) == history.home
+        ]
     files = {number: file for file, number in pairs if verdicts.get((file, number)) is not False}
     numbers = {file: number for number, file in files.items()}
     return [numbers.get(file, -1) for file in range(len(listing.names))]
+
+
+def home_of(catalog: Catalog, file: int, name: str) -> int:
+    """A digest of the folder in which the file has this name."""
+    return make_key(catalog.show(file).partition("?")[0].removesuffix(name).encode(errors="replace").decode())
 
 
 def _by_name(listing: Listing, catalog: Catalog, old: Listing) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """How often each record of one unit has been used."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from streamdata.core.keyed import POINTS, golden_points
 from streamdata.core.ragged import Indices
 from streamdata.core.usage import Marks
 
-_FAR = 1 << 40  # beyond every record that a run has reached
+FAR = 1 << 40  # beyond every record that a run has reached
 _SAMPLES = 256
 
 
@@ -25,11 +26,26 @@ class Claim(NamedTuple):
     before: int | None = None
     marks: Marks | None = None
 
-    def holds(self, records: Indices, points: Indices) -> np.ndarray:
+    def holds(self, records: Indices, points: Indices, children: Indices | None) -> np.ndarray:
         if self.marks is not None:
-            return self.marks.hold(records)
+            return self.marks.hold(records, children)
         inside = (self.low <= points) & (points < self.high)
         return inside if self.before is None else inside & (records < self.before)
+
+
+def used_by_level(
+    claims: tuple[Claim, ...], records: Indices, points: Indices, children: Indices | None = None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Which of the records, or of these children of theirs, each pass has used."""
+    for level, of_level in groupby(claims, lambda claim: claim.level):
+        used = np.zeros(len(records), dtype=bool)
+        for _, of_stint in groupby(of_level, lambda claim: claim.stint):
+            by_stint = np.zeros(len(records), dtype=bool)
+            for claim in of_stint:
+                held = claim.holds(records, points, children)
+                by_stint = by_stint | held if claim.counts else by_stint & ~held
+            used |= by_stint
+        yield level, used
 
 
 class UnitUse(NamedTuple):
@@ -42,13 +58,7 @@ class UnitUse(NamedTuple):
         """Counted from `base`. A pass of the next run gives the records that were used no more often than its level."""
         points = golden_points(records) if points is None else points
         times = np.maximum(self.earlier.times(records, points) if self.earlier else np.zeros_like(records), self.lowest)
-        for level, of_level in groupby(self.claims, lambda claim: claim.level):
-            used = np.zeros(len(records), dtype=bool)
-            for _, of_stint in groupby(of_level, lambda claim: claim.stint):
-                own = np.zeros(len(records), dtype=bool)
-                for claim in of_stint:
-                    own = own | claim.holds(records, points) if claim.counts else own & ~claim.holds(records, points)
-                used |= own
+        for level, used in used_by_level(self.claims, records, points):
             times += used & (times <= level)
         return times - self.base
 
@@ -65,10 +75,10 @@ def share_left(use: UnitUse, level: int, portion: int) -> float:
     claims = use.all_claims()
     bounds = np.array([0, *(bound % POINTS for claim in claims for bound in (claim.low, claim.high))])
     gaps = any(not claim.counts and (claim.marks or claim.before) for claim in claims)
-    if not gaps and use.times(np.full(len(bounds), _FAR), bounds).min() > level:
+    if not gaps and use.times(np.full(len(bounds), FAR), bounds).min() > level:
         return 0.0
     marks = [claim.marks for claim in claims if claim.marks]
     estimate = portion * sum(one.count for one in marks) // max(1, sum(one.portion for one in marks))
     count = max(estimate, *(claim.before or 0 for claim in claims), 0)
-    records = np.arange(_SAMPLES) * count // _SAMPLES if count else _FAR + np.arange(_SAMPLES)
+    records = np.arange(_SAMPLES) * count // _SAMPLES if count else FAR + np.arange(_SAMPLES)
     return max(1, int(np.count_nonzero(use.times(records) <= level))) / _SAMPLES

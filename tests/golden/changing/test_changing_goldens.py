@@ -27,12 +27,13 @@ def test_a_config_gives_the_same_rows_and_its_state_resumes(folder, name, bookma
     )
     kept = folder / bookmarks if bookmarks != "null" else None
     stream = sd.from_config(folder / f"{name}.yaml", {"training.bookmarks": kept})
-    loader = stream.loader()
+    loader = stream.with_edition(1).loader()
     loader.seek(state["step"])
     assert row_digests(loader) == rows[state["row"] :]
+    loader = stream.loader()
     loader.load_state_dict(state)
     assert row_digests(loader) == rows[state["row"] :]
-    assert row_digests(stream.loader()) == rows
+    assert row_digests(stream.with_edition(1).loader()) == rows
 
 
 @pytest.mark.parametrize("name", ["skipping", "epochs"])
@@ -41,5 +42,5 @@ def test_the_stored_bookmarks_are_found_and_need_no_more_work(folder, name, cli,
         return {path: path.stat().st_mtime_ns for path in (folder / "bookmarks").rglob("*")}
 
     before = written()
-    assert cli("rehearse", folder / f"{name}.yaml", "--json")["ok"]
+    assert cli("rehearse", folder / f"{name}.yaml", "--set", "edition=1", "--json")["ok"]
     assert (written(), caplog.text) == (before, "")

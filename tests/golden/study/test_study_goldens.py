@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize("name", ["clean", "conversations"])
 def test_a_config_gives_the_same_rows_and_its_state_resumes(name):
     stored, stream = json.loads((HERE / "stored" / f"{name}.json").read_text()), sd.from_config(HERE / f"{name}.yaml")
-    assert row_digests(stream.loader(1)) == stored["rows"]
+    assert row_digests(stream.with_edition(1).loader(1)) == stored["rows"]
     loader = stream.loader(1)
     loader.load_state_dict(json.loads((HERE / "stored" / f"{name}.state.json").read_text()))
     assert row_digests(loader) == stored["rows"][stored["rows_before_state"] :]

@@ -1,0 +1,50 @@
+"""The editions of the row order. Each is a row of values, so that a better default never changes a stored run."""
+
+from typing import Literal, NamedTuple
+
+HoldoutRule = Literal["record", "content"]
+
+
+class Edition(NamedTuple):
+    number: int
+    alike_shares: bool  # each lane gets strips from all over a source, and not one stretch of it
+    open_units: int  # how many units a shuffle reads side by side, over all lanes
+    shuffle_buffer: int  # the default number of records in a shuffle's window, over all lanes
+    shuffle_by_share: bool  # the inputs of a mix divide those two among them by their shares
+    uniform_sample: bool  # otherwise `sample` takes the first records of a few units
+    staggered_mixes: bool  # lanes stand at different places in a mix's sequence, so that each step has its shares
+    restarts_mixes: bool  # a weighted mix ends by its `until` rule, and the next pass opens it from the start
+    holdout: HoldoutRule  # what `holdout` hashes
+    whole_chats: bool  # `pack` keeps conversations whole and apart
+    settles_past: bool  # a continued run starts from one flat account of use, and its tokens and insertions go on
+
+
+EDITIONS = {
+    1: Edition(
+        number=1,
+        alike_shares=False,
+        open_units=32,
+        shuffle_buffer=10_000,
+        shuffle_by_share=False,
+        uniform_sample=False,
+        staggered_mixes=False,
+        restarts_mixes=True,
+        holdout="record",
+        whole_chats=False,
+        settles_past=False,
+    ),
+    2: Edition(
+        number=2,
+        alike_shares=True,
+        open_units=128,
+        shuffle_buffer=64_000,
+        shuffle_by_share=True,
+        uniform_sample=True,
+        staggered_mixes=True,
+        restarts_mixes=False,
+        holdout="content",
+        whole_chats=True,
+        settles_past=True,
+    ),
+}
+FIRST, PRESENT = EDITIONS[1], EDITIONS[2]

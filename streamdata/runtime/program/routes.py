@@ -1,0 +1,42 @@
+"""Tells each source what the stages above it do with its records."""
+
+from dataclasses import replace
+from typing import Any
+
+from streamdata.core.keyed import make_key
+from streamdata.core.stage import Stage
+from streamdata.sources.source import Route, Source, Withholding
+from streamdata.transforms.function_identity import LOGIC_KEY
+from streamdata.transforms.functions import FlatMap
+from streamdata.transforms.holdout import Holdout
+from streamdata.transforms.multiply import Multiply
+
+
+def with_routes(stage: Stage, above: tuple[Stage, ...] = ()) -> Stage:
+    """`above` are the stages that follow this one, the nearest first."""
+    if isinstance(stage, Source):
+        return replace(stage, route=_route(above))
+    return stage.with_inputs(*(with_routes(inner, (stage, *above)) for inner in stage.inputs.values()))
+
+
+def _route(stages: tuple[Stage, ...]) -> Route:
+    route, changes = Route(), list[tuple[str, dict[str, Any]]]()
+    for stage in stages:
+        if stage.changes_records:
+            changes.append((stage.name, stage.settings()))
+        if isinstance(stage, Multiply):
+            route = route._replace(factors=(*route.factors, stage.k))
+        elif isinstance(stage, FlatMap):
+            route = route._replace(lineage=_digest(changes, LOGIC_KEY))
+        elif isinstance(stage, Holdout):
+            # Without the code, whose digest differs between Python versions: a mismatch here stops a run.
+            route = route._replace(
+                withholding=Withholding(stage.options.fraction, stage.options.column, _digest(changes))
+            )
+    return route
+
+
+def _digest(changes: list[tuple[str, dict[str, Any]]], *code_keys: str) -> int:
+    return make_key(
+        [(name, {k: v for k, v in facts.items() if "@" not in k or k in code_keys}) for name, facts in changes]
+    )

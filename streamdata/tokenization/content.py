@@ -1,0 +1,68 @@
+"""What a record says, in one form, whatever its ids, its metadata and its file's format."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from streamdata.core.chunks import Record
+from streamdata.tokenization.chat_template import GEMMA_START
+from streamdata.tokenization.conversations import holds_turns, read_conversation, turns_or_text
+from streamdata.tokenization.pairs import read_pair
+from streamdata.tokenization.turns import AsWritten, BadConversationError, Turn
+
+_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_TEXT_COLUMNS = ("text", "content")
+_ANSWER_COLUMNS = ("completion", "chosen")
+_LAST_RESORTS = ("prompt", "history")
+CONTENT_COLUMNS = (*_CONVERSATION_COLUMNS, *_ANSWER_COLUMNS, *_TEXT_COLUMNS, *_LAST_RESORTS)
+
+
+def content_of(record: Record, as_written: AsWritten) -> str | None:
+    """The text, or all of a conversation that comes before its last answer. None if no known column holds either."""
+    column = next((name for name in CONTENT_COLUMNS if record.get(name) not in (None, [])), None)
+    if column is None:
+        return None
+    value = record[column]
+    if column in _TEXT_COLUMNS and isinstance(value, str) and GEMMA_START not in value:
+        return value
+    with suppress(BadConversationError):  # for the stage that reads it to report
+        if column not in _LAST_RESORTS:
+            return _asked(_turns_in(record, column, as_written))
+    return as_text(value, as_written)
+
+
+def as_text(value: Any, as_written: AsWritten) -> str:
+    """Of one column's value."""
+    with suppress(BadConversationError):
+        if holds_turns(value):
+            return _spelled(turns_or_text(value, "user", as_written))
+    return value if isinstance(value, str) else json.dumps(_without_nulls(value), sort_keys=True, default=str)
+
+
+def _turns_in(record: Record, column: str, as_written: AsWritten) -> list[Turn]:
+    if record.get("chosen") is None:
+        named = column if column in _TEXT_COLUMNS else None
+        return read_conversation(record, named, as_written).turns
+    prompt = read_pair(record, as_written, as_turns=False)[0]
+    return [Turn("user", prompt, {})] if isinstance(prompt, str) else prompt.turns
+
+
+def _asked(turns: list[Turn]) -> str:
+    """Answers to one question belong on one side, or a model is judged on a question that it has learned."""
+    end = max((number for number, turn in enumerate(turns, 1) if turn.role == "user"), default=len(turns))
+    return _spelled(turns[:end])
+
+
+def _spelled(turns: list[Turn]) -> str:
+    said = [turn for turn in turns if turn.role not in {"system", "developer"}] or turns
+    if len(said) == 1 and isinstance(said[0].content, str) and said[0].content:
+        return said[0].content
+    parts = [(turn.content, [(call.name, call.arguments) for call in turn.calls]) for turn in said]
+    return json.dumps(_without_nulls(parts), sort_keys=True, default=str)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table fills in a null for each key that only other records have."""
+    if isinstance(value, dict):
+        return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value

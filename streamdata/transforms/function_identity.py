@@ -1,0 +1,99 @@
+"""What can be seen of a user's function without calling it. All of it is the same in every process."""
+
+import re
+import sys
+from collections.abc import Hashable, Iterator
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_PLAIN = str | bytes | int | float
+_CONTAINERS = tuple | list | set | frozenset | dict
+_MOST_DEPTH = 8
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+# Bytecode differs between Python versions, so a key with "@" is compared only where both sides have it.
+LOGIC_KEY = f"logic@{_PYTHON}"
+OLD_CODE_KEY = f"code@{_PYTHON}"  # which states of formats 1 and 2 hold; it changes with the docstring too
+
+
+def name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def code_digests(function: Any) -> dict[str, str]:
+    """Of its code and its plain constants."""
+    forms = {OLD_CODE_KEY: _code(function, docstrings=True), LOGIC_KEY: _code(function, docstrings=False)}
+    return {key: xxhash.xxh32_hexdigest(ascii(form).encode()) for key, form in forms.items()}
+
+
+def _code(value: Any, *, docstrings: bool) -> Any:
+    inner = partial(_code, docstrings=docstrings)
+    if isinstance(value, partial):
+        return [inner(part) for part in (value.func, value.args, value.keywords)]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, inner(value.co_consts)] if docstrings else list(_instructions(value))
+    if hasattr(value, "__code__"):
+        closed_over = [cell.cell_contents for cell in value.__closure__ or ()]
+        fixed = [item for item in closed_over if isinstance(item, Hashable) and not callable(item)]  # not caches
+        return [inner(part) for part in (value.__code__, value.__defaults__, value.__kwdefaults__, fixed)]
+    if isinstance(value, _CONTAINERS):
+        items = [repr(inner(item)) for item in (value.items() if isinstance(value, dict) else value)]
+        return items if isinstance(value, tuple | list) else sorted(items)
+    return value if isinstance(value, _PLAIN) else None
+
+
+def _instructions(code: CodeType) -> Iterator[Any]:
+    """With each constant in place of its number. No instruction loads a docstring."""
+    import dis
+
+    for instruction in dis.get_instructions(code):
+        if instruction.opname not in {"EXTENDED_ARG", "NOP"}:
+            yield instruction.opname, _code(instruction.argval, docstrings=False)
+
+
+def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
+    """Its code with the attributes and globals that it can reach. They may hold counters, so only a cache may ask."""
+    inner = partial(surroundings, depth=depth - 1)
+    if isinstance(value, _PLAIN) or value is None:
+        return value
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return xxhash.xxh3_64_hexdigest(value.tobytes())
+    if depth == 0 or isinstance(value, ModuleType):
+        return None
+    if isinstance(value, _CONTAINERS):
+        items = [ascii(inner(item)) for item in (list(value.items()) if isinstance(value, dict) else list(value))]
+        return xxhash.xxh3_64_hexdigest("".join(items if isinstance(value, tuple | list) else sorted(items)).encode())
+    if isinstance(value, partial):
+        return inner((value.func, value.args, value.keywords))
+    if hasattr(value, "__func__"):
+        return inner((value.__func__, getattr(value, "__self__", None)))
+    if isinstance(value, FunctionType):
+        named = {name: value.__globals__.get(name) for name in _names_in(value.__code__)}
+        # A library's functions lead too far.
+        near = {name: item for name, item in named.items() if not _is_foreign(item, value.__module__)}
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _code(value, docstrings=False), inner(near), inner(cells)
+    kind = value if isinstance(value, type) else type(value)
+    slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
+    members = {name: item for name, item in vars(kind).items() if name == "__call__" or not name.startswith("__")}
+    attributes = {} if value is kind else getattr(value, "__dict__", {})
+    # The attributes of an attribute are followed less far, as they may be a whole model.
+    return kind.__name__, surroundings([attributes, slots, members], min(depth - 1, 5))
+
+
+def _is_foreign(value: Any, module: str) -> bool:
+    return isinstance(value, FunctionType | type) and value.__module__ != module
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
