@@ -28,7 +28,8 @@ class UnwrittenError(BadConversationError):
 
 class Found(NamedTuple):
     spans: list[Span]
-    lost_thoughts: bool
+    lost_thoughts: list[Part]
+    stop: str = ""  # a token that the last span takes in, and that has to be added to the text
 
 
 def unused_character(text: str) -> str:
@@ -63,7 +64,7 @@ class AnswerFinder:
 
     def find(self, messages: list[Message], tools: Any, text: str, trained: list[bool]) -> Found:
         """The spans of `text`, the plain render, in which the assistant writes the turns that are `trained`."""
-        trace = self.trace(messages, tools, text)
+        trace, added = self.trace(messages, tools, text), ""
         if self._layout is None:
             spans = self._in_tags(trace, messages, tools, text, trained)
         else:
@@ -73,7 +74,10 @@ class AnswerFinder:
                     raise UncertainMaskError(_NOTICES_MARKS)
                 spans = _by_headers(self._layout, lighter, len(trained))
             spans = [span for span, wanted in zip(spans, trained, strict=True) if wanted]
-        return Found([(start, stop) for start, stop in spans if stop > start], bool(trace.unwritten))
+            if spans and spans[-1][1] == len(text):
+                added = self._layout.missing_stop(text, calls="tool_calls" in messages[-1])
+                spans[-1] = spans[-1][0], len(text) + len(added)
+        return Found([(start, stop) for start, stop in spans if stop > start], list(trace.unwritten.values()), added)
 
     def _in_tags(self, trace: Trace, messages: list[Message], tools: Any, text: str, trained: list[bool]) -> list[Span]:
         starts = [start for start, _ in trace.blocks]

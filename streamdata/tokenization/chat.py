@@ -1,6 +1,6 @@
 """Conversations to ids and answer-only labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,22 +8,26 @@ import numpy as np
 from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.core.errors import ConfigError
 from streamdata.core.ragged import Ids
-from streamdata.tokenization.answer_spans import AnswerFinder, unused_character
+from streamdata.tokenization.answer_spans import AnswerFinder, UnwrittenError, unused_character
 from streamdata.tokenization.base import Encoded, Span, Tokenizer, cover_by_prefixes
 from streamdata.tokenization.chat_template import GEMMA_END, ChatTemplate, Message, has_gemma_markers
 from streamdata.tokenization.conversations import Conversation, gemma_turns
+from streamdata.tokenization.prompts import as_prompt, said_in
+from streamdata.tokenization.tracing import Part
+from streamdata.tokenization.training_keys import check_turn
 from streamdata.tokenization.turn_layout import any_of
-from streamdata.tokenization.turns import BadConversationError
+from streamdata.tokenization.turns import BadConversationError, Turn
 from streamdata.tokenization.typed_markers import TypedMarkers, text_in
+from streamdata.tokenization.untrained_parts import has_untrained_parts, untrained_spans, without, words_within
 
 _MOST_VARIED = 64
-_LOST_THOUGHTS = (
-    "the template leaves out some thoughts, or words beside a call, so they are not trained. Many write only those "
-    "after the last question. To train them all, give a template that writes them."
+_EARLIER_THOUGHTS = (
+    "the template leaves out some thoughts, or words beside a call, of earlier turns, as it does when the model runs. "
+    "To train those too, give each answer a record that ends with it."
 )
 _NO_END = (
-    "the template ends an answer with no token of its own, so the model does not learn to stop. "
-    "Give one whose generation tags enclose an end token."
+    "The chat template ends an answer with no token of its own, so the model would not learn to stop. "
+    "Write {{ eos_token }} after each answer in it."
 )
 
 
@@ -31,6 +35,7 @@ class Rendered(NamedTuple):
     text: str
     answers: list[Span]
     escape: str = ""  # if set, it stands inside each marker that someone typed, so that it is not taken for one
+    untrained: tuple[Span, ...] = ()  # words within the answers that no labelled token may touch
 
 
 class ChatEncoder:
@@ -42,8 +47,9 @@ class ChatEncoder:
         last_only: bool,
         keep_rendered: bool,
         parse_special: bool,
+        ignored: frozenset[str] = frozenset(),
     ) -> None:
-        self._tokenizer, self._last_only = tokenizer, last_only
+        self._tokenizer, self._last_only, self._ignored = tokenizer, last_only, ignored
         self._keep_rendered = keep_rendered and has_gemma_markers(tokenizer)
         self._finders = {name: AnswerFinder(template, tokenizer) for name, template in templates.items()}
         self._varied: dict[str, AnswerFinder] = {}  # by the template values of records
@@ -56,24 +62,68 @@ class ChatEncoder:
         if conversation.rendered is not None and self._keep_rendered:
             return self._as_written(conversation.rendered)
         finder, messages, tools, text, escape = self._spelled(conversation)
-        weights = [turn.weight for turn in conversation.turns if turn.role == "assistant"]
-        trained = [weight > 0 for weight in weights]
+        turns = conversation.turns
         if self._last_only:
-            trained[:-1] = [False] * (len(trained) - 1)
-        found = finder.find(messages, tools, text, trained)
-        _warn_of_losses(finder, tools, found.lost_thoughts, warn)
+            last = max((i for i, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+            turns = as_prompt(turns[:last]) + turns[last:]
+        for number, turn in enumerate(turns, 1):
+            if turn.weight and (turn.extras or turn.parts):
+                check_turn(turn, number, finder.template.source, self._ignored)
+        found = finder.find(messages, tools, text, [turn.weight > 0 for turn in turns if turn.role == "assistant"])
         if not finder.ends_answers:
-            warn(_NO_END)
-        if not {0, 1}.issuperset(weights):
-            warn("labels cannot carry a turn's weight: a turn of any weight above 0 is trained in full.")
-        return Rendered(text, found.spans, escape)
+            raise ConfigError(f"chat: {_NO_END}")
+        self._refuse_losses(finder, turns, messages, tools, text, found.lost_thoughts, warn)
+        if not any(turn.parts and has_untrained_parts(turn) for turn in turns):
+            return Rendered(text + found.stop, found.spans, escape)
 
-    def render_unlabelled(self, conversation: Conversation, warn: Callable[[str], None], *, prompt: bool) -> Rendered:
-        """With `prompt`, as a model is asked for the next answer."""
-        finder, messages, tools, text, escape = self._spelled(conversation, prompt=prompt)
-        if not prompt:
-            _warn_of_losses(finder, tools, bool(finder.trace(messages, tools, text).unwritten), warn)
-        return Rendered(text, [], escape)
+        def render(marked: list[Turn]) -> str:
+            spelled = finder.dialect.messages(marked)
+            return finder.dialect.render(self._typed.escaped(spelled, escape) if escape else spelled, tools)
+
+        holes = untrained_spans(turns, text, render)
+        return Rendered(text + found.stop, without(found.spans, holes), escape, tuple(words_within(text, holes)))
+
+    def render_pair(self, three: list[Conversation], warn: Callable[[str], None]) -> list[Rendered]:
+        """The prompt as a model is asked for the next answer, and the prompt with each completion."""
+        *_, text, escape = self._spelled(three[0], prompt=True)
+        rendered, asked = [Rendered(text, [], escape)], len(three[0].turns)
+        for conversation in three[1:]:
+            finder, messages, tools, text, escape = self._spelled(conversation)
+            for number, turn in enumerate(conversation.turns[asked:], asked + 1):
+                check_turn(turn, number, finder.template.source, self._ignored, whole=True)
+            lost = list(finder.trace(messages, tools, text).unwritten.values())
+            self._refuse_losses(finder, conversation.turns, messages, tools, text, lost, warn)
+            rendered.append(Rendered(text, [], escape))
+        return rendered
+
+    def _refuse_losses(
+        self,
+        finder: AnswerFinder,
+        turns: list[Turn],
+        messages: list[Message],
+        tools: Any,
+        text: str,
+        lost_thoughts: list[Part],
+        warn: Callable[[str], None],
+    ) -> None:
+        """A template may drop the thoughts of earlier turns by design, but not what its model is to write now."""
+        if lost_thoughts and "thoughts" not in self._ignored:
+            last = max(number for number, turn in enumerate(turns, 1) if turn.role == "assistant")
+            if turns[last - 1].weight and any(part.turn == last for part in lost_thoughts):
+                raise UnwrittenError(
+                    f"the chat template leaves out the thought of turn {last}, or the words beside its call. "
+                    'Give a template that writes them, or set ignore=["thoughts"] to train without them.'
+                )
+            warn(_EARLIER_THOUGHTS)
+        if (
+            "tools" not in self._ignored
+            and finder.dialect.leaves_out(tools, messages, text)
+            and not _describe(turns, tools)
+        ):
+            raise UnwrittenError(
+                "the chat template leaves out the record's tools. "
+                'Give a template that writes them, or set ignore=["tools"] to train without them.'
+            )
 
     def _spelled(
         self, conversation: Conversation, *, prompt: bool = False
@@ -131,21 +181,24 @@ class ChatEncoder:
         labels = np.full(len(encoded.ids), IGNORED_LABEL, dtype=np.int32)
         for i, (one, offset) in enumerate(zip(conversations, encoded.offsets.tolist(), strict=False)):
             ids = encoded.document(i)
-            for start, stop in self._cover(one, ids) if one.answers else ():
+            for start, stop in self._cover(one, ids, one.answers) if one.answers else ():
                 labels[offset + start : offset + stop] = ids[start:stop]
+            for start, stop in self._cover(one, ids, one.untrained) if one.untrained else ():
+                labels[offset + start : offset + stop] = IGNORED_LABEL
         return encoded, labels
 
-    def _cover(self, one: Rendered, ids: Ids) -> list[Span]:
+    def _cover(self, one: Rendered, ids: Ids, spans: Sequence[Span]) -> list[Span]:
         if one.escape:
-            return cover_by_prefixes(lambda text: self._typed.encode(text, one.escape), one.text, ids, one.answers)
-        return self._tokenizer.cover(one.text, ids, one.answers)
+            return cover_by_prefixes(lambda text: self._typed.encode(text, one.escape), one.text, ids, spans)
+        return self._tokenizer.cover(one.text, ids, spans)
 
 
-def _warn_of_losses(finder: AnswerFinder, tools: Any, lost_thoughts: bool, warn: Callable[[str], None]) -> None:
-    if lost_thoughts:
-        warn(_LOST_THOUGHTS)
-    if tools and "tools" not in finder.template.source:
-        warn("the template leaves out the records' tools. Give one that writes them.")
+def _describe(turns: list[Turn], tools: Any) -> bool:
+    """Whether the turns name all these tools by themselves, as a system text that lists them does."""
+    told = [turn for turn in turns if turn.role in {"system", "developer", "user"}][:1]
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
+    names = [function.get("name") if isinstance(function, dict) else function for function in functions]
+    return all(said_in([f'"{name}"' if turn.role == "user" else name], [turn]) for name in names for turn in told)
 
 
 def _acts_on_typed(finder: AnswerFinder, escaped: Any, escape: str) -> str:

@@ -109,6 +109,10 @@ class ChatTemplate:
             raise TemplateRefusalError(str(error)) from None
 
 
+def lacks_template(tokenizer: Tokenizer) -> bool:
+    return not tokenizer.chat_template and not has_gemma_markers(tokenizer)
+
+
 def has_gemma_markers(tokenizer: Tokenizer) -> bool:
     return GEMMA_START in tokenizer.added and GEMMA_END in tokenizer.added
 

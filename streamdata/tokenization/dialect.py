@@ -4,6 +4,7 @@ Where a template reads a turn as the record has it, it gets it so.
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import cached_property
 from itertools import product
@@ -16,6 +17,8 @@ _WORD, _NAME, _NUMBER, CALL_ID = "ProbeWord", "probe_call", 7040211, "probe0001"
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _FUNCTION = {"name": "probe", "description": "Probes.", "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": _FUNCTION}]
+# A prompt may have filled in the opening tag already.
+_THOUGHT_IN_TAGS = re.compile(r"(?:\s*<think>(.*?)|((?:(?!<think>).)*)\n)</think>\s*(.*)", re.DOTALL)
 _RESULT_SAMPLES: dict[type, Any] = {dict: {"value": _NUMBER}, list: [{"value": _NUMBER}]}
 
 
@@ -37,6 +40,8 @@ class Dialect:
     def messages(self, turns: list[Turn]) -> list[Message]:
         messages, waiting = [], []  # the names of ShareGPT's calls, whose results do not repeat them
         for number, turn in enumerate(turns, 1):
+            if turn.role == "assistant" and "</think>" in turn.content and self._wants_thoughts_apart:
+                turn = _with_thought_apart(turn)
             message = {"role": turn.role, "content": turn.content, **turn.extras}
             if turn.role == "assistant":
                 if turn.calls or turn.thought or turn.call_text is not None:
@@ -55,6 +60,15 @@ class Dialect:
         if not isinstance(tools, list) or all(map(_is_nested, tools)) or self._writes_flat_tools:
             return tools
         return [tool if _is_nested(tool) else {"type": "function", "function": tool} for tool in tools]
+
+    def leaves_out(self, tools: Any, messages: list[Message], text: str) -> bool:
+        """Whether `text`, their render, would be the same without the tools."""
+        if not tools or self._always_writes_tools:
+            return False
+        try:
+            return self.render(messages) == text
+        except TemplateRefusalError:
+            return False
 
     def render(self, messages: list[Message], tools: Any = None, **options: Any) -> str:
         if self._as_parts:
@@ -133,6 +147,20 @@ class Dialect:
         return _WORD in self._render([{"role": "user", "content": "Q"}], flat)
 
     @cached_property
+    def _always_writes_tools(self) -> bool:
+        tools = [{"type": "function", "function": _FUNCTION | {"description": _WORD}}]
+        turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+        return all(_WORD in self._render(one, tools) for one in (turns, [{"role": "system", "content": "S"}, *turns]))
+
+    @cached_property
+    def _wants_thoughts_apart(self) -> bool:
+        """Whether it has a place for thoughts, and would not move one in think tags there by itself."""
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+        apart = self._render([question, answer | dict.fromkeys(self._thought_keys, _WORD)])
+        within = self._render([question, answer | {"content": f"<think>\n{_WORD}\n</think>\n\nA"}])
+        return _WORD in apart and "".join(apart.split()) != "".join(within.split())
+
+    @cached_property
     def _thought_keys(self) -> tuple[str, ...]:
         question, calling = self._calling(self._call_form())
         answers = ({"role": "assistant", "content": "A"}, calling)  # some write thoughts only before a call
@@ -152,6 +180,14 @@ class Dialect:
             return self.render(messages, tools)
         except TemplateRefusalError:
             return "" if tools else self._render(messages, PROBE_TOOLS)  # a template for tools may need some
+
+
+def _with_thought_apart(turn: Turn) -> Turn:
+    if (tagged := _THOUGHT_IN_TAGS.fullmatch(turn.content)) is None:
+        return turn
+    thoughts = dict.fromkeys(filter(None, (turn.thought.strip(), (tagged[1] or tagged[2] or "").strip())))
+    extras = {key: value for key, value in turn.extras.items() if key not in THOUGHT_KEYS}
+    return turn._replace(content=tagged[3], thought="\n\n".join(thoughts), extras=extras)
 
 
 def _is_nested(tool: Any) -> bool:

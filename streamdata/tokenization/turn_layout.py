@@ -51,9 +51,10 @@ class Probe:
             raise ConfigError(
                 f"The chat template cannot render a plain conversation: {error}. Mend it, or give another template."
             ) from None
-        self.after_question, self.with_tool = self.asked.partition(_Q1)[2], ""
+        self.after_question, self.with_tool, self.with_call = self.asked.partition(_Q1)[2], "", ""
         with suppress(TemplateRefusalError):
             self.with_tool = template.render([*template.tool_round("tool", _RESULT), _PROBE[3]], PROBE_TOOLS)
+            self.with_call = template.render(template.tool_round("tool", _RESULT)[:-1], PROBE_TOOLS)
 
     def turn_markers(self, tokenizer: Tokenizer) -> dict[str, int]:
         """The tokens that set turns apart. Not every tokenizer flags them as special."""
@@ -87,7 +88,15 @@ class TurnLayout:
         self._closing = _common_start(self._between_turns, self._last_closing).rstrip()
         ends = [marker.search(text) for text in (self._between_turns, self._last_closing)]
         self._ends = {end[0] for end in ends if end and end.start() <= len(self._closing)} if all(ends) else set()
-        self._end, self.ends_answers = any_of(self._ends), bool(self._ends or self._closing)
+        self._end = any_of(self._ends)
+        # GLM ends an answer only by opening the next turn, so that is the token which a model stops with.
+        self._stops: dict[bool, str] = {}  # by whether the answer is a call
+        if not self._ends and not self._closing:
+            following = {False: self._between_turns, True: probe.with_tool.removeprefix(probe.with_call)}
+            if not probe.with_call or not probe.with_tool.startswith(probe.with_call):
+                del following[True]
+            self._stops = {calls: m[0] for calls, text in following.items() if (m := marker.match(text.lstrip()))}
+        self._stop, self.ends_answers = any_of(self._stops.values()), bool(self._ends or self._closing or self._stops)
         # Some close the answer with one token and then the turn with another.
         closers = [*marker.findall(probe.after_question)[:1], *([eos] if eos else [])]
         self._second_ends = [c for c in closers if any(end + c in self._between_turns for end in self._ends)]
@@ -118,6 +127,10 @@ class TurnLayout:
                 start = self._end_of_turn(text, start, limit)
                 yield header.start(), header.end(), start
 
+    def missing_stop(self, text: str, *, calls: bool) -> str:
+        """The token to add to a text that ends with an answer, since no next turn brings it."""
+        return "" if text.endswith(tuple(self._stops.values())) else self._stops.get(calls, self._stops.get(False, ""))
+
     def _end_of_turn(self, text: str, start: int, limit: int) -> int:
         bound = limit
         if self._opener not in {None, *self._ends} and (opened := text.find(str(self._opener), start, limit)) >= 0:
@@ -129,6 +142,11 @@ class TurnLayout:
             # Some templates end a call with a token of its own. Others go on to write the result in the same turn.
             if turn.endswith(self._markers) and (bound < limit or bound == len(text)):
                 return start + len(turn)
+        elif self._stops:
+            if stop := self._stop.search(text, start, bound):
+                return stop.end()
+            if bound == len(text):
+                return bound
         else:
             after = self._last_closing if bound == len(text) else self._between_turns
             if text.endswith(after, start, bound):

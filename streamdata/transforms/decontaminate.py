@@ -13,7 +13,7 @@ from streamdata.sources.keywords import ReadingKeywords
 from streamdata.transforms.columns import with_column
 from streamdata.transforms.contamination.benchmarks import Benchmarks
 from streamdata.transforms.contamination.options import DecontaminateOptions
-from streamdata.transforms.contamination.texts import COLUMNS, searched_texts
+from streamdata.transforms.contamination.texts import searched_texts
 
 
 class _Keywords(ReadingKeywords, total=False):
@@ -50,7 +50,7 @@ class Decontaminate(PerItem[Records, Records]):
         return f"{self.name}({listed}, n={self.rules['n']})"
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
-        return with_column(later, *([self.column] if self.column else COLUMNS))
+        return with_column(later, self.column) if self.column else None
 
     def apply(self, chunk: Records, scope: Scope) -> Records:
         chunk, texts = searched_texts(chunk, self.column, scope)

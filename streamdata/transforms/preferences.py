@@ -2,7 +2,9 @@
 
 import datetime
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -17,17 +19,21 @@ from streamdata.core.ragged import Ids
 from streamdata.core.stage import Output, Stage
 from streamdata.core.surrogates import SURROGATE_ERRORS, mend_surrogates
 from streamdata.tokenization.chat import ChatEncoder, Rendered
+from streamdata.tokenization.conversations import HISTORY_COLUMNS, conversation_of, with_history
 from streamdata.tokenization.load import load_tokenizer
-from streamdata.tokenization.pairs import Pair, encode_texts, read_pair
-from streamdata.tokenization.turns import AsWritten
+from streamdata.tokenization.pairs import Pair, encode_texts, read_pair, with_both_sides
+from streamdata.tokenization.prompts import said_in
+from streamdata.tokenization.training_keys import UnreadKeyError
+from streamdata.tokenization.turns import AsWritten, Turn
 from streamdata.transforms.chat import ChatOptions, each_rendered, encoder_for
+from streamdata.transforms.column_rules import ColumnRules, IgnoreOptions
 from streamdata.transforms.pair_batches import PairCollator, pair_documents
-from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
+from streamdata.transforms.tokenize import Encode, TokenizerKeywords
 
 _Overflow = Literal["drop", "truncate", "error"]
 
 
-class PreferencesOptions(TokenizerOptions):
+class PreferencesOptions(IgnoreOptions):
     max_length: int | None = Field(None, ge=2, description="The most tokens in a prompt with either completion.")
     overflow: _Overflow | None = Field(None, description="What becomes of a longer pair. Default: drop, and warn.")
     as_turns: bool = Field(False, description="Put pairs of plain text through the chat template.")
@@ -47,6 +53,7 @@ class _Keywords(TokenizerKeywords, total=False):
     variables: dict[str, Any]
     date: datetime.date | str
     parse_special: bool | None
+    ignore: str | Sequence[str]
 
 
 @transform(PreferencesOptions, "records")
@@ -59,14 +66,15 @@ def preferences(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> 
     if checked.overflow and checked.max_length is None:
         raise ConfigError("preferences: overflow needs a max_length to go by. Give one, or remove overflow.")
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
-    shared = {name: getattr(checked, name) for name in ("tokenizer", "template", "variables", "date")}
+    shared = {name: getattr(checked, name) for name in ("tokenizer", "template", "variables", "date", "ignore")}
+    rules = ColumnRules.of(source, checked.ignore)
     try:
         encoder, digest = encoder_for(loaded, ChatOptions(**shared, parse_special=bool(checked.parse_special)))
     except ConfigError as error:
         if checked.template is not None or checked.as_turns:
             raise
-        return Preferences(source, loaded, checked, str(error), "")  # pairs of plain text need no template
-    return Preferences(source, loaded, checked, encoder, digest)
+        return Preferences(source, loaded, checked, str(error), "", rules)  # pairs of plain text need no template
+    return Preferences(source, loaded, checked, encoder, digest, rules)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +84,14 @@ class Preferences(Encode):
     options: PreferencesOptions
     encoder: ChatEncoder | str  # or why there is none
     template_digest: str
+    rules: ColumnRules
 
     @property
     def collator(self) -> Collator:
         return PairCollator()
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"template": self.template_digest}
+        return self.options.as_settings(super().settings()) | {"template": self.template_digest}
 
     def run(self, scope: Scope, own: None) -> Output[None, Documents]:
         yield from super().run(scope, own)
@@ -95,14 +104,17 @@ class Preferences(Encode):
             scope.lane.notices.warn(f"preferences: {message}")
 
         def render(record: Record, written: AsWritten) -> list[Any]:
+            record = self.rules.admitted(with_both_sides(record, written))
             three: list[Any] = read_pair(record, written, as_turns=self.options.as_turns)
-            if isinstance(three[0], str):
-                if record.get("system") or record.get("tools"):
-                    warn("pairs of plain text leave out the records' system and tools. To write them, set as_turns.")
+            plain = isinstance(three[0], str)
+            turns = [Turn("user", three[1], {})] if plain else three[1].turns
+            self.rules.refuse_lost_columns(record, turns, spread=record.get("prompt") is not None)
+            if plain:
+                self._refuse_what_needs_turns(record, turns, written)
                 return three
             if isinstance(self.encoder, str):
                 raise ConfigError(f"preferences: the pairs are conversations. {self.encoder}")
-            return [self.encoder.render_unlabelled(one, warn, prompt=not i) for i, one in enumerate(three)]
+            return self.encoder.render_pair(three, warn)
 
         chunk, rendered = each_rendered(chunk, scope, render)
         try:
@@ -113,17 +125,25 @@ class Preferences(Encode):
             pairs = self._encode(mended)
         return self._fitted(chunk.tags, pairs, scope)
 
+    def _refuse_what_needs_turns(self, record: Record, text: list[Turn], written: AsWritten) -> None:
+        for column in ("system", "tools", "functions", *HISTORY_COLUMNS):
+            if record.get(column) and column not in self.rules.exempt:
+                beside = {column: record[column]}
+                more = conversation_of(with_history(text, beside, written), beside, written)
+                if more.tools or not said_in([turn.content for turn in more.turns[:-1]], text):
+                    raise UnreadKeyError(
+                        f"a pair of plain text has no place for its '{column}'. "
+                        f'Set as_turns to write it, or ignore=["{column}"] to train without it.'
+                    )
+
     def _encode(self, rendered: list[list[Any]]) -> list[Pair]:
-        texts = [one for three in rendered for one in three if isinstance(one, str)]
+        texts = [three for three in rendered if isinstance(three[0], str)]
         turns = [one for three in rendered for one in three if not isinstance(one, str)]
-        of_texts: list[Ids] = []
-        of_turns: list[Ids] = []
-        if texts:
-            of_texts = encode_texts(self.tokenizer, texts, parse_special=self.options.parse_special is not False)
+        of_texts = iter(encode_texts(self.tokenizer, texts, parse_special=self.options.parse_special is not False))
+        of_turns: Iterator[Ids] = iter(())
         if turns and not isinstance(self.encoder, str):
-            of_turns = list(map(self.encoder.encode(turns)[0].document, range(len(turns))))
-        ids = {True: iter(of_texts), False: iter(of_turns)}
-        return [Pair.of(*(next(ids[isinstance(one, str)]) for one in three)) for three in rendered]
+            of_turns = map(self.encoder.encode(turns)[0].document, range(len(turns)))
+        return [Pair.of(*(next(of_texts) if isinstance(three[0], str) else islice(of_turns, 3))) for three in rendered]
 
     def _fitted(self, tags: Tags, pairs: list[Pair], scope: Scope) -> Documents:
         limit, overflow, kept = self.options.max_length, self.options.overflow, []

@@ -1,7 +1,7 @@
 """`tool_calls`: conversations to ids and role ids, labelled with the decision and the tool that come next."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Required, Unpack
 
@@ -12,7 +12,7 @@ from streamdata.core.chaining import transform
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Record, Records, pick_tags
 from streamdata.core.collator import Arrays, Collator
 from streamdata.core.cursor import Scope
-from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean
+from streamdata.core.errors import ConfigError, DataError, StreamDataError, did_you_mean
 from streamdata.core.options import OptionError
 from streamdata.core.stage import Stage
 from streamdata.sources.formats.base import BARE_VALUE
@@ -28,8 +28,11 @@ from streamdata.tokenization.tool_conversations import (
     as_object,
     parts_of,
 )
+from streamdata.tokenization.training_keys import LeftOutError, UnreadKeyError, check_flags
+from streamdata.tokenization.turns import TRAIN_FLAGS, flag_value
+from streamdata.transforms.column_rules import ColumnRules, IgnoreOptions
 from streamdata.transforms.columns import as_written
-from streamdata.transforms.tokenize import Encode, TokenizerKeywords, TokenizerOptions
+from streamdata.transforms.tokenize import Encode, TokenizerKeywords
 
 DECISIONS = ("direct_answer", "tool_call")  # index = label
 NO_TOOL = -1
@@ -37,7 +40,7 @@ NO_TOOL = -1
 _FORMS = "Give a list of names or of OpenAI-format tools, a mapping from name to id, or a JSON file that holds one."
 
 
-class ToolCallsOptions(LengthOptions, TokenizerOptions):
+class ToolCallsOptions(LengthOptions, IgnoreOptions):
     tools: Any = Field(description="Names, OpenAI-format tools, a mapping from name to id, or a JSON file of these.")
 
 
@@ -45,6 +48,7 @@ class _Keywords(TokenizerKeywords, total=False):
     tools: Required[Any]
     max_seq_len: int | None
     truncate: Truncate
+    ignore: str | Sequence[str]
 
 
 @transform(ToolCallsOptions, "records")
@@ -57,7 +61,9 @@ def tool_calls(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> S
     checked = ToolCallsOptions.checked("tool_calls", {"tokenizer": tokenizer, **options})
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
     names = tool_names_from(checked.tools, "tool_calls", "tools")
-    return ToolCalls(source, loaded, checked, ConversationEncoder(loaded), names)
+    return ToolCalls(
+        source, loaded, checked, ConversationEncoder(loaded), names, ColumnRules.of(source, checked.ignore)
+    )
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,7 @@ class ToolCalls(Encode):
     options: ToolCallsOptions
     encoder: ConversationEncoder
     tool_names: list[str]  # index = id
+    rules: ColumnRules
 
     @property
     def collator(self) -> Collator:
@@ -95,18 +102,23 @@ class ToolCalls(Encode):
         # The ids decide the labels, not the form or the file that they were given in.
         return {"tools": self.tool_names} | self.options.changed(leave_out={"tokenizer", "accelerate", "tools"})
 
-    def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
-        return frozenset({"history", "decision", "tool"})
+    def settings(self) -> dict[str, Any]:
+        return self.options.as_settings(super().settings())
 
     def apply(self, chunk: Records, scope: Scope) -> Documents:
         ids = {name: number for number, name in enumerate(self.tool_names)}
         kept, conversations, tools = [], [], []
         for position, record in enumerate(chunk.records):
             try:
+                check_flags(record, self.rules.exempt, labels=False)  # here a label may be the decision
                 parts, called = read_example(record)
                 if "null" in "".join(parts):  # only then is it worth asking whether a schema filled it in
                     parts = parts_of(as_written(chunk, position, scope)(record["history"]))
                 tools.append(tool_id(called, ids))
+            except LeftOutError as error:
+                scope.drop(chunk.tags[position : position + 1], error.reason)
+            except UnreadKeyError as error:
+                raise DataError(f"{scope.locate(chunk.tags[position])}: {error}") from None
             except BadExampleError as error:
                 scope.reject(chunk.tags[position], error.reason, str(error))
             else:
@@ -138,6 +150,16 @@ def read_example(record: Record) -> tuple[Parts, str | None]:
         message = "the decision is a tool call without a name. Write its 'tool' as {name, arguments}."
         raise BadExampleError(message, "no_tool_name")
     return parts, name
+
+
+def refuse_train_flags(record: Record) -> None:
+    """For the indexed form, in which every record is a sample."""
+    for key in TRAIN_FLAGS:
+        if key in record and (value := flag_value(record[key])) not in (None, key != "masked"):
+            raise BadExampleError(
+                f"its '{key}' is {value!r:.60}, but this data set trains every record in full. "
+                "Remove the record or the key, or use a stream's tool_calls."
+            )
 
 
 def tool_id(name: str | None, ids: Mapping[str, int]) -> int:

@@ -27,7 +27,14 @@ from streamdata.tokenization.tool_conversations import (
     Truncate,
     parts_of,
 )
-from streamdata.transforms.tool_calls import NO_TOOL, name_of, read_example, tool_id, tool_names_from
+from streamdata.transforms.tool_calls import (
+    NO_TOOL,
+    name_of,
+    read_example,
+    refuse_train_flags,
+    tool_id,
+    tool_names_from,
+)
 from streamdata.trm.line_index import LineIndex
 
 Sample = dict[str, torch.Tensor]
@@ -178,6 +185,7 @@ def _label(index: LineIndex, names: list[str] | None) -> tuple[dict[str, int], n
         for position, record in enumerate(chunk.records):
             try:
                 called = read_example(record)[1]
+                refuse_train_flags(record)
             except BadExampleError as error:
                 raise DataError(f"{index.source.locate(chunk.tags[position])}: {error}") from None
             offered = record.get("tools")

@@ -123,6 +123,10 @@ def test_every_code_point_is_read_as_it_was_under_unicode_14():
         lambda a, b: {"messages": [{"tool_calls": [{"name": "f", "arguments": json.dumps({"q": f"{a}\n{b}"})}]}]},
         lambda a, b: {"completion": b, "prompt": a},
         lambda a, b: {"prompt": "x", "chosen": "y", "rejected": f"{a} {b}"},
+        lambda a, b: {"question": a, "chosen": b, "rejected": "y"},
+        lambda a, b: {"riddle": f"{a} {b}", "chosen": "x", "rejected": "y"},
+        lambda a, b: {"messages": [{"role": "user", "content": "x"}], "rejected_response": f"{a} {b}"},
+        lambda a, b: {"chosen": json.dumps({"messages": [{"role": "user", "content": f"{a}\n{b}"}]})},
     ],
 )
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])

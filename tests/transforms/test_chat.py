@@ -211,10 +211,16 @@ def test_the_built_in_gemma_format_writes_tools(tmp_path, gemma):
     assert answers(gemma, row) == [json.dumps([CALL], ensure_ascii=False) + "<end_of_turn>", "It is high.<end_of_turn>"]
 
 
-def test_a_template_that_leaves_out_the_tools_is_reported_once(tmp_path, caplog):
-    records = [{"messages": TWO_ROUNDS, "tools": TOOLS}] * 2
-    chatted(tmp_path, records, tokenizer_of("plain"), template=STYLES["plain"].plain)
-    assert caplog.text.count("leaves out the records' tools") == 1
+def test_tools_that_a_template_leaves_out_are_refused_unless_a_turn_lists_them(tmp_path):
+    def run(turns, tools=TOOLS, **options):
+        record = {"messages": turns, "tools": tools}
+        return chatted(tmp_path, [record], tokenizer_of("plain"), template=STYLES["plain"].plain, **options)
+
+    with pytest.raises(sd.DataError, match=r"""line 1: .*leaves out the record's tools.*ignore=\["tools"\]"""):
+        run(TWO_ROUNDS)
+    assert run(TWO_ROUNDS, ignore=["tools"]) == run(TWO_ROUNDS, None)
+    listing = [system(json.dumps(TOOLS)), *TWO_ROUNDS]
+    assert run(listing) == run(listing, None)
 
 
 def test_template_files_named_templates_and_the_date(tmp_path):
@@ -279,17 +285,21 @@ def test_an_uncertain_mask_is_an_error(tmp_path, body, messages):
         chatted(tmp_path, [messages], "bytes", template=template)
 
 
-def test_a_template_without_any_marker(tmp_path):
+def test_a_template_without_any_marker_needs_an_end_to_its_answers(tmp_path):
     turns = [user("say\nassistant: A"), assistant("A\nuser: B"), user("Q"), assistant("C")]
-    ((ids, labels),) = chatted(tmp_path, [turns], "bytes", template=EACH_TURN.replace("BODY", "{{ m.content }}"))
-    shown = bytes(token if label >= 0 else ord("_") for token, label in zip(ids, labels, strict=True))
-    assert shown == b"_" * 34 + b"A\nuser: B" + b"_" * 20 + b"C_"
+    with pytest.raises(sd.ConfigError, match=r"would not learn to stop\. Write \{\{ eos_token \}\} after each answer"):
+        chatted(tmp_path, [turns], "bytes", template=EACH_TURN.replace("BODY", "{{ m.content }}"))
+    ended = EACH_TURN.replace("BODY", "{{ m.content }}{{ eos_token if m.role == 'assistant' }}")
+    ((ids, labels),) = chatted(tmp_path, [turns], "bytes", template=ended)
+    shown = "".join(
+        "_" if label < 0 else "$" if token == 256 else chr(token) for token, label in zip(ids, labels, strict=True)
+    )
+    assert shown == "_" * 34 + "A\nuser: B$" + "_" * 20 + "C$_"
 
 
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (None, "bytes has no chat template"),
         ("gemma", "lacks the tokens <start_of_turn>"),
         ("absent.jinja", "no such text file"),
         ("{% for m in messages %}", "chat template, line 1"),

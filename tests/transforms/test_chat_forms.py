@@ -58,6 +58,7 @@ SPELLINGS = {
     "a bare call": [assistant("", tool_calls=[CALL]), RESULT],
     "older OpenAI": [assistant(None, function_call=AS_TEXT), RESULT | {"role": "function"}],
     "ShareGPT": [{"from": "function_call", "value": json.dumps(CALL)}, {"from": "observation", "value": "nine"}],
+    "roles": [{"role": "tool_call", "content": json.dumps(CALL)}, {"role": "tool_response", "content": "nine"}],
     "parts": [assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), RESULT | {"role": "ipython"}],
 }
 
@@ -114,11 +115,6 @@ def test_an_answer_flagged_as_not_to_be_trained(tmp_path, name):
     assert all(ids == ids_by_transformers(turns()) for ids, _ in rows)
 
 
-def test_a_weight_that_labels_cannot_carry_is_reported_once(tmp_path, caplog):
-    chatted(tmp_path, [[QUESTION, assistant("A", weight=0.5)]] * 2, TOKENIZER, template=QWEN)
-    assert caplog.text.count("trained in full") == 1
-
-
 @pytest.mark.parametrize(("name", "role"), [("qwen2_5", "system"), ("smollm2", "developer")])
 def test_a_developer_turn_is_written(tmp_path, name, role):
     row = run(tmp_path, [{"role": "developer", "content": "Be short."}, QUESTION, ANSWER], name)
@@ -142,6 +138,87 @@ def test_a_thought_under_any_name(tmp_path, caplog, name, key):
 def test_thoughts_that_a_template_drops_are_reported_once(tmp_path, caplog, earlier):
     chatted(tmp_path, [[QUESTION, earlier, QUESTION, ANSWER]] * 2, TOKENIZER, template=TEMPLATES["qwen3"])
     assert caplog.text.count("leaves out some thoughts") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("smollm2", assistant("A", reasoning_content="Hm.")),
+        ("deepseek_r1_distill", assistant("<think>Hm.</think>A")),
+        ("llama3_1", calling("ferry") | {"content": "Hm."}),
+    ],
+)
+def test_a_thought_of_the_last_answer_is_never_dropped_unasked(tmp_path, name, last):
+    with pytest.raises(sd.DataError, match=r'line 1: .*leaves out the thought of turn 2.*ignore=\["thoughts"\]'):
+        run(tmp_path, [QUESTION, last], name)
+    assert run(tmp_path, [QUESTION, last], name, ignore=["thoughts"])[0] == ids_by_transformers([QUESTION, last], name)
+
+
+THOUGHT = [{"type": "text", "text": "Read "}, {"type": "text", "text": "the board."}]
+THINKING = [
+    [assistant("At nine.", reasoning_content=THOUGHT)],
+    [assistant("At nine.", thinking=["Read ", "the board."])],
+    [assistant("At nine.", reasoning={"text": "Read the board."})],
+    [assistant("<think>\nRead the board.\n</think>\n\nAt nine.")],
+    [assistant("Read the board.\n</think>\n\nAt nine.")],
+    [assistant("Read the board.", channel="analysis"), assistant("At nine.", channel="final")],
+    [assistant(THOUGHT, channel="analysis"), ANSWER],
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("gptoss", "thinking"),
+        ("qwen3", "reasoning_content"),
+        ("qwen3_8", "reasoning_content"),
+        ("gemma4_v5", "reasoning"),
+    ],
+)
+def test_a_thought_in_parts_tags_or_a_channel_goes_where_the_template_has_thoughts(tmp_path, name, key):
+    usual = [QUESTION, assistant("At nine.", **{key: "Read the board."})]
+    given = [usual, *([QUESTION, *turns] for turns in THINKING)]
+    first, *others = chatted(tmp_path, given, TOKENIZER, template=TEMPLATES[name], accelerate=False)
+    assert first[0] == TOKENIZER.apply_chat_template(usual, chat_template=undated(name))["input_ids"]
+    assert "Read the board." in answers(TOKENIZER, first)[0]
+    assert others == [first] * len(THINKING)
+
+
+def test_an_answer_that_only_mentions_think_tags_stays_an_answer(tmp_path):
+    said = "Put it between <think> and </think> tags."
+    assert answers(TOKENIZER, run(tmp_path, [QUESTION, assistant(said)], "gptoss")) == [
+        f"<|channel|>final<|message|>{said}<|return|>"
+    ]
+
+
+def test_calls_in_turns_of_their_own_join_the_answer_before_them(tmp_path):
+    call, clock = {"role": "tool_call", "content": json.dumps(CALL)}, {"name": "clock", "arguments": {}}
+    given = [QUESTION, assistant("Let me see."), call, {"role": "tool_call", "content": clock}]
+    usual = [QUESTION, assistant("Let me see.", tool_calls=[nested(CALL), nested(clock)])]
+    assert run(tmp_path, given) == run(tmp_path, usual)
+    assert run(tmp_path, usual)[0] == ids_by_transformers(usual)
+    harmony = [
+        assistant("Ask.", channel="analysis"),
+        assistant(json.dumps(CALL["arguments"]), channel="commentary", recipient="functions.ferry"),
+    ]
+    usual = [QUESTION, calling("ferry", to="제주") | {"thinking": "Ask."}]
+    assert run(tmp_path, [QUESTION, *harmony], "gptoss") == run(tmp_path, usual, "gptoss")
+    with pytest.raises(sd.DataError, match="no answer or call follows a turn of the analysis channel"):
+        run(tmp_path, [QUESTION, harmony[0]], "gptoss")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "lines.json", "one.jsonl", "long.jsonl"])
+def test_records_that_are_bare_lists_of_turns(tmp_path, name):
+    first = {"content": "When? " * (4000 if name == "long.jsonl" else 1), "role": "user"}
+    given = [[first, ANSWER], [user("Where?"), assistant("Pier two.")]][: 1 if name == "one.jsonl" else 2]
+    (tmp_path / name).write_text(json.dumps(given, indent=1) if name == "a.json" else "\n".join(map(json.dumps, given)))
+    assert [ids for ids, _ in rows_of(sd.source(tmp_path / name))] == list(map(ids_by_transformers, given))
+
+
+def test_a_list_of_records_is_not_taken_for_turns(tmp_path):
+    for records in ([{"messages": [QUESTION, ANSWER]}] * 2, [{"role": "captain", "text": "Ahoy"}] * 2):
+        (tmp_path / "a.jsonl").write_text(json.dumps(records))
+        assert list(sd.source(tmp_path / "a.jsonl")) == records
 
 
 def test_template_values_in_a_record(tmp_path):
@@ -173,6 +250,21 @@ HISTORY = [user("Hello"), assistant("Yes?"), QUESTION]
         ({"prompt": json.dumps(HISTORY), "completion": json.dumps([ANSWER])}, None, [*HISTORY, ANSWER]),
         ({"messages": HISTORY, "completion": "At nine."}, None, [*HISTORY, ANSWER]),
         ({"prompt": "[1]", "completion": '[{"a": 1}]'}, None, [user("[1]"), assistant('[{"a": 1}]')]),
+        ({"prompt": "When? ", "completion": [QUESTION, ANSWER]}, None, [QUESTION, ANSWER]),
+        ({"prompt": HISTORY, "chosen": [QUESTION, ANSWER]}, "chosen", [*HISTORY, ANSWER]),
+        ({"messages": [QUESTION, ANSWER], "chosen": "At nine."}, "chosen", [QUESTION, ANSWER]),
+        ({"chosen": json.dumps({"messages": [QUESTION, ANSWER]})}, "chosen", [QUESTION, ANSWER]),
+        ({"prompt": "When?", "completion": "At nine.", "history": [["Hello", "Yes?"]]}, None, [*HISTORY, ANSWER]),
+        ({"prompt": "When?", "completion": "At nine.", "history": '[["Hello", "Yes?"]]'}, None, [*HISTORY, ANSWER]),
+        ({"prompt": "When?", "completion": "At nine.", "chat_history": HISTORY}, None, [*HISTORY, ANSWER]),
+        ({"prompt": "When?", "completion": "At nine.", "history": []}, None, [QUESTION, ANSWER]),
+        ({"prompt": HISTORY, "completion": "At nine.", "history": HISTORY[:2]}, None, [*HISTORY, ANSWER]),
+        ({"messages": [system("S"), QUESTION, ANSWER], "history": HISTORY[:2]}, None, [system("S"), *HISTORY, ANSWER]),
+        (
+            {"messages": [QUESTION, ANSWER], "system": [{"type": "text", "text": "S"}]},
+            None,
+            [system("S"), QUESTION, ANSWER],
+        ),
         ({"conversations": {"from": ["human", "gpt"], "value": ["When?", "At nine."]}}, None, [QUESTION, ANSWER]),
         ({"messages": [QUESTION, assistant([{"type": "text", "value": "At nine."}])]}, None, [QUESTION, ANSWER]),
     ],

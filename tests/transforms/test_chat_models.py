@@ -68,7 +68,8 @@ def source(tmp_path_factory):
 def checked_rows(source, name):
     """The rows by kind of conversation. Each has every word, and labels on just the assistant's."""
     tokenizer = tokenizer_for(name)
-    items, stats = with_stats(source.chat(tokenizer, template=TEMPLATES[name], accelerate=False))
+    ignore = ["thoughts"] if "tools" in TEMPLATES[name] else ["thoughts", "tools"]
+    items, stats = with_stats(source.chat(tokenizer, template=TEMPLATES[name], accelerate=False, ignore=ignore))
     assert sum(stats["drops"].values()) == len(CONVERSATIONS) - len(items)
     assert set(stats["drops"]) <= {"not_written", "template_refused", "uncertain_mask"}
     rows = {}
@@ -85,9 +86,11 @@ def checked_rows(source, name):
     return rows
 
 
-def by_twin(twin, kind):
+def by_twin(twin, kind, answer=None):
     """None if the twin refuses the conversation or loses some of it. Those for images take only lists of parts."""
     tokenizer, given = tokenizer_for(twin), record(kind)
+    if answer:
+        given["messages"][-1] = answer
     in_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in given["messages"]]
     for messages in (given["messages"], in_parts):
         with suppress(jinja2.TemplateError):
@@ -101,7 +104,7 @@ def by_twin(twin, kind):
 
 
 def documented():
-    """The docs' table: a pattern for the templates of each family, and what works without tags."""
+    """The docs' table: a pattern for the templates of each family, and whether its tool calls work without tags."""
     page = (ROOT / "docs/chat.md").read_text(encoding="utf-8")
     table = page.partition("## Model families")[2].partition("\n## ")[0]
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if "| `" in line]
@@ -109,20 +112,24 @@ def documented():
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_masks_agree_with_the_tagged_twin(source, name, caplog):
+def test_masks_agree_with_the_tagged_twin(source, name):
     tokenizer, rows = tokenizer_for(name), checked_rows(source, name)
     twin = name if has_tags(name) and f"{name}_training" not in TEMPLATES else f"{name}_training"
     if promised := documented().get(name):
-        assert ("tool" in rows) == (promised[1] == "yes")
-        assert ("does not learn to stop" in caplog.text) == (promised[0] == "needs tags")
-        assert promised[1] != "needs tags" or "tool" in checked_rows(source, twin)
+        assert ("tool" in rows) == (promised[0] == "yes")
+        assert promised[0] != "needs tags" or "tool" in checked_rows(source, twin)
     if twin not in TEMPLATES:
         return
     tagged = rows if twin == name else checked_rows(source, twin)
     for kind in CONVERSATIONS.keys() - UNTRAINED.keys():
         if (wanted := by_twin(twin, kind)) is None:
             continue
+        if kind == "inline" and tagged[kind] != wanted:  # the twin has a place for thoughts, but reads no tags
+            wanted = by_twin(twin, kind, assistant("zA1", **thought("zT1"), reasoning="zT1"))
+            assert "zT1" in tokenizer.decode(wanted[0])
         assert tagged[kind] == wanted, kind
+        if name.startswith("glm") and kind in {"plain", "several", "call", "tool"}:  # with the token that stops it
+            assert rows[kind][0] == wanted[0], kind
         if kind in rows and rows[kind][0] == wanted[0] and not has_tags(name):
             found, expected = ([EDGES.sub("", one) for one in answers(tokenizer, row)] for row in (rows[kind], wanted))
             if "zT1" not in str(expected):  # its prompt asks for no thought, so the twin labels none

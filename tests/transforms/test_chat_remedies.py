@@ -4,7 +4,7 @@ import pytest
 
 import streamdata as sd
 from tests.tokenization.chat_styles import STYLES, tokenizer_of
-from tests.tokenization.chatting import CALL, TOOLS, answers, assistant, chatted, result, system, user
+from tests.tokenization.chatting import CALL, answers, assistant, chatted, result, system, user
 from tests.tokenization.helpers import byte_level, source_of, with_stats, wrapped
 from tests.tokenization.model_templates import TEMPLATES, tokenizer_for
 
@@ -184,7 +184,7 @@ def test_the_templates_that_an_error_offers_work(tmp_path):
             chatted(tmp_path, [[Q, A]], tokenizer, template=template)
         assert "'gemma'" not in str(refused.value)
         for offered in (text, tmp_path / "chat.jinja"):
-            assert chatted(tmp_path, [{"messages": [Q, A], "tools": TOOLS}], tokenizer, template=offered)
+            assert chatted(tmp_path, [[Q, A]], tokenizer, template=offered)
     with pytest.raises(sd.ConfigError, match="'gemma'"):
         chatted(tmp_path, [[Q, A]], tokenizer_of("gemma"), template="gema")
     assert chatted(tmp_path, [[Q, A]], tokenizer_of("gemma"), template="gemma")

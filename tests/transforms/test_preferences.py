@@ -112,6 +112,75 @@ def test_other_shapes_give_the_same_pair(tmp_path):
     assert batch_of(tmp_path, [AS_TEXT | {"system": "Be kind."}], as_turns=True) == wanted
 
 
+def test_a_prompt_that_stands_twice_is_written_once_as_by_trl(tmp_path):
+    (whole,) = implicit([PAIR])
+    copies = [Q["content"] + " ", Q["content"].lower(), f"Question: {Q['content']}"]
+    records = [whole | {"prompt": copy} for copy in copies]
+    wanted = by_trl(tmp_path, [trl.maybe_extract_prompt(record) for record in records])
+    assert batch_of(tmp_path, records) == wanted == by_trl(tmp_path, [PAIR] * 3)
+    with pytest.raises(sd.DataError, match="line 1: its 'prompt' is not the question"):
+        batch_of(tmp_path, [whole | {"prompt": "Talk like a sailor."}])
+
+
+def test_sides_beside_messages_under_other_names_or_in_json_text(tmp_path):
+    (whole,) = implicit([PAIR])
+    shapes = [whole | {"messages": whole[side]} for side in whole] + [whole | {"messages": [Q, assistant("Ask.")]}]
+    shapes += [{"messages": whole["chosen"], "chosen": GOOD["content"], "rejected": BAD["content"]}]
+    shapes += [{"messages": whole["chosen"], "rejected_response": bad} for bad in (BAD["content"], [BAD])]
+    shapes += [{"messages": whole["chosen"], "rejected_messages": whole["rejected"]}]
+    shapes += [{"prompt": [Q], "chosen_response": GOOD["content"], "rejected_response": BAD["content"]}]
+    for wrap in (dict, json.dumps):
+        sides = {side: wrap({"messages": turns}) for side, turns in whole.items()}
+        shapes += [sides, sides | {"prompt": Q["content"]}]
+    shapes += [{"prompt": Q["content"], "chosen": json.dumps(GOOD), "rejected": json.dumps(BAD)}]
+    assert batch_of(tmp_path, shapes) == by_trl(tmp_path, [PAIR] * len(shapes))
+
+
+def test_what_comes_before_a_repeated_question_is_kept(tmp_path):
+    (whole,) = implicit([PAIR])
+    earlier = [system("Be kind."), user("Hello"), assistant("Yes?")]
+    shapes = [whole | {"prompt": [*earlier, Q]}, PAIR | {"history": [["Hello", "Yes?"]], "system": "Be kind."}]
+    assert batch_of(tmp_path, shapes) == by_trl(tmp_path, [PAIR | {"prompt": [*earlier, Q]}] * 2)
+
+
+def test_a_dialogue_in_json_that_the_prompt_asks_for_stays_text(tmp_path):
+    sides = {side: json.dumps({"messages": turns}) for side, turns in implicit([PAIR])[0].items()}
+    records = [{"prompt": "Write a dialogue in JSON: ", **sides}]
+    assert batch_of(tmp_path, records) == by_trl(tmp_path, records)
+
+
+@pytest.mark.parametrize("spoil", [repr, lambda turns: json.dumps(turns)[:-2]])
+def test_turns_that_are_not_json_are_never_trained_as_text(tmp_path, spoil):
+    with pytest.raises(sd.DataError, match=r"line 1: .*looks like turns, but is not JSON"):
+        batch_of(tmp_path, [{side: spoil(turns) for side, turns in implicit([PAIR])[0].items()}])
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("system", "Be kind."), ("tools", TOOLS), ("history", [["Hello", "Yes?"]])]
+)
+def test_plain_text_has_no_place_for_the_rest_of_a_conversation(tmp_path, column, value):
+    with pytest.raises(sd.DataError, match=f"line 1: .*no place for its '{column}'. Set as_turns"):
+        batch_of(tmp_path, [AS_TEXT | {column: value}])
+    assert batch_of(tmp_path, [AS_TEXT | {column: value}], ignore=column) == by_trl(tmp_path, [AS_TEXT])
+    as_turns = batch_of(tmp_path, [AS_TEXT | {column: value}], as_turns=True)
+    assert as_turns == batch_of(tmp_path, [PAIR | {column: value}]) != batch_of(tmp_path, [PAIR])
+
+
+def test_train_flags_of_a_pair_are_honoured_or_refused(tmp_path):
+    items, stats = with_stats(source_of(tmp_path, [PAIR | {"weight": 0}, PAIR | {"weight": 1}]).preferences(TOKENIZER))
+    assert (len(items), stats["drops"]) == (1, {"not_to_be_trained": 1})
+    flagged = {
+        "weight": PAIR | {"weight": 0.5},
+        "train": PAIR | {"rejected": [BAD | {"train": False}]},
+        "in_loss": PAIR | {"chosen": [GOOD | {"in_loss": False}]},
+    }
+    for key, record in flagged.items():
+        with pytest.raises(sd.DataError, match=rf'line 1: .*ignore=\["{key}"\]'):
+            batch_of(tmp_path, [record])
+    assert batch_of(tmp_path, list(flagged.values()), ignore=list(flagged)) == by_trl(tmp_path, [PAIR] * 3)
+    assert batch_of(tmp_path, [PAIR | {"prompt": [Q, GOOD | {"weight": 0}, Q]}])  # a prompt is not trained anyway
+
+
 def test_parquet_gives_the_pairs_of_jsonl(tmp_path):
     other = {**CALL, "function": {"name": "wind", "arguments": {"height": 3}}}
     records = [PAIR | {"chosen": [assistant("", tool_calls=[call])]} for call in (CALL, other)]

@@ -41,6 +41,8 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
         if type(value) is not dict and (fault is None or fault.outcome == "repaired"):
             if bare_values:
                 value = {BARE_VALUE: value}
+            elif type(value) is list and value and all(map(_is_turn, value)):
+                value = {"messages": value}
             else:
                 value, fault = None, not_an_object(value)
         if value and not _CONTAINERS.isdisjoint(map(type, value.values())) and _too_deep(text, value):
@@ -49,6 +51,10 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
             faults[position] = fault._replace(message=fault.message + other_reading)
         records.append(value)
     return Decoded(records, faults)
+
+
+def _is_turn(value: Any) -> bool:
+    return type(value) is dict and ("role" in value or {"from", "value"} <= value.keys())
 
 
 def not_an_object(value: Any) -> Fault:

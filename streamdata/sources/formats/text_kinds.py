@@ -13,6 +13,11 @@ from streamdata.sources.options import SourceOptions
 JSON_FORMATS = {"json", "jsonl"}
 _BINARY = {"parquet", "arrow", "zip", "webdataset"}
 _WEB_PAGE = re.compile(rb"<!doctype html|<html", re.IGNORECASE)
+# A list whose first object is a turn: it has a role, or its content is too long to tell.
+_TURNS = re.compile(
+    rb'\[\s*\{(?:\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|\w+)\s*,)*\s*'
+    rb'(?:"(?:role|from)"\s*:\s*"(?i:system|developer|user|human|assistant|gpt)"|"content"\s*:\s*"(?:[^"\\]|\\.?)*+$)'
+)
 
 
 def other_reading(name: str, options: SourceOptions) -> str:
@@ -66,7 +71,8 @@ def _kind_of_json(start: bytes, named: str | None, options: SourceOptions, *, wh
         if re.match(rb'\{\s*"[^\n]*"\s*:', start) or said_json:
             return "json" if named != "jsonl" or line.strip() == b"{" else "jsonl"
     if re.match(rb'\[\s*\{\s*"', start):
-        return "json"
+        one_a_line = (named == "jsonl" and cut_short) or (_is_json(line) and (named == "jsonl" or bool(rest.strip())))
+        return "jsonl" if one_a_line and _TURNS.match(line) and not options.records else "json"
     if start.startswith(b"[") and options.takes_bare_values:
         # A list of ids is one record, as is each of several lists. Any other list holds the records.
         of_ids = re.match(rb"\[\s*[-\d\]]", start)
