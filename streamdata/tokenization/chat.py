@@ -195,6 +195,7 @@ class ChatEncoder:
 
 def _describe(turns: list[Turn], tools: Any) -> bool:
     """Whether the turns name all these tools by themselves, as a system text that lists them does."""
+    tools = tools if isinstance(tools, list | dict) else [tools]
     told = [turn for turn in turns if turn.role in {"system", "developer", "user"}][:1]
     functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
     names = [function.get("name") if isinstance(function, dict) else function for function in functions]

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from streamdata.core.chunks import Record
+from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.tokenization.chat_template import GEMMA_END, GEMMA_START
 from streamdata.tokenization.prompts import alike, as_prompt, joined, missing_from, said_in
@@ -218,6 +219,8 @@ def _column_of(record: Record) -> str:
     for name in WHOLE_COLUMNS:
         if record.get(name) is not None:
             return name
+    if isinstance(record.get(BARE_VALUE), list):  # in a file of items to insert
+        return BARE_VALUE
     if record.get("prompt") is not None and record.get("completion") is not None:
         return "completion"
     return "text" if GEMMA_START in str(record.get("text")) else WHOLE_COLUMNS[0]

@@ -199,7 +199,7 @@ def _with_thought(turn: Turn, number: int) -> Turn:
             thought = "".join(part.text for part in parts)
             parts += [part for part in turn.parts if part.kind != "thought"]
             turn = turn._replace(extras=turn.extras | {key: thought}, thought=thought, parts=tuple(parts))
-        elif isinstance(value, list):
+        elif not isinstance(value, dict) or any(isinstance(inner, list) and inner for inner in value.values()):
             raise BadConversationError(f"the '{key}' of turn {number} is {value!r:.60}. Write it as text.")
     return turn
 

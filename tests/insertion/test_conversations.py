@@ -47,6 +47,7 @@ def assert_as_the_ledger_says(stream, control, wanted=expected):
         (lambda q, a: {"messages": turns(q, a)}, {"type": "add-texts-from-file"}),
         (lambda q, a: {"dialog": turns(q, a)}, {"type": "add-texts-from-file", "key": "dialog"}),
         (lambda q, a: {"prompt": q, "completion": a}, {}),
+        (turns, {}),
         (lambda q, a: {"q": q, "a": a}, {"messages": turns("{{ q }}", "{{ a }}")}),
     ],
 )

@@ -215,6 +215,12 @@ def test_records_that_are_bare_lists_of_turns(tmp_path, name):
     assert [ids for ids, _ in rows_of(sd.source(tmp_path / name))] == list(map(ids_by_transformers, given))
 
 
+def test_a_faulty_first_turn_of_a_bare_list_is_reported_as_one(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [[{"role": "skipper", "content": "When?"}, ANSWER], [QUESTION, ANSWER]])
+    with pytest.raises(sd.DataError, match="line 1: turn 1 has the role 'skipper'"):
+        rows_of(sd.source(path))
+
+
 def test_a_list_of_records_is_not_taken_for_turns(tmp_path):
     for records in ([{"messages": [QUESTION, ANSWER]}] * 2, [{"role": "captain", "text": "Ahoy"}] * 2):
         (tmp_path / "a.jsonl").write_text(json.dumps(records))

@@ -41,7 +41,7 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
         if type(value) is not dict and (fault is None or fault.outcome == "repaired"):
             if bare_values:
                 value = {BARE_VALUE: value}
-            elif type(value) is list and value and all(map(_is_turn, value)):
+            elif is_conversation(value):
                 value = {"messages": value}
             else:
                 value, fault = None, not_an_object(value)
@@ -53,8 +53,10 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
     return Decoded(records, faults)
 
 
-def _is_turn(value: Any) -> bool:
-    return type(value) is dict and ("role" in value or {"from", "value"} <= value.keys())
+def is_conversation(value: Any) -> bool:
+    """Whether this is a bare list of turns. A faulty turn among them is for `chat` to report."""
+    turns = [turn.keys() for turn in value if type(turn) is dict] if type(value) is list else []
+    return any(keys >= {"role", "content"} or keys >= {"from", "value"} for keys in turns)
 
 
 def not_an_object(value: Any) -> Fault:

@@ -6,6 +6,7 @@ import re
 
 from streamdata.sources.files import HEAD_BYTES
 from streamdata.sources.formats.base import UnreadableError
+from streamdata.sources.formats.json_values import is_conversation
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.token_headers import has_header
 from streamdata.sources.options import SourceOptions
@@ -13,7 +14,7 @@ from streamdata.sources.options import SourceOptions
 JSON_FORMATS = {"json", "jsonl"}
 _BINARY = {"parquet", "arrow", "zip", "webdataset"}
 _WEB_PAGE = re.compile(rb"<!doctype html|<html", re.IGNORECASE)
-# A list whose first object is a turn: it has a role, or its content is too long to tell.
+# The start of a list whose first object is a turn: it has a role, or its content is too long to tell.
 _TURNS = re.compile(
     rb'\[\s*\{(?:\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|\w+)\s*,)*\s*'
     rb'(?:"(?:role|from)"\s*:\s*"(?i:system|developer|user|human|assistant|gpt)"|"content"\s*:\s*"(?:[^"\\]|\\.?)*+$)'
@@ -71,8 +72,11 @@ def _kind_of_json(start: bytes, named: str | None, options: SourceOptions, *, wh
         if re.match(rb'\{\s*"[^\n]*"\s*:', start) or said_json:
             return "json" if named != "jsonl" or line.strip() == b"{" else "jsonl"
     if re.match(rb'\[\s*\{\s*"', start):
-        one_a_line = (named == "jsonl" and cut_short) or (_is_json(line) and (named == "jsonl" or bool(rest.strip())))
-        return "jsonl" if one_a_line and _TURNS.match(line) and not options.records else "json"
+        if _is_json(line) and (named == "jsonl" or rest.strip()):
+            a_conversation_a_line = is_conversation(json.loads(line.decode(errors="replace")))
+        else:
+            a_conversation_a_line = named == "jsonl" and cut_short and bool(_TURNS.match(line))
+        return "jsonl" if a_conversation_a_line and not options.records else "json"
     if start.startswith(b"[") and options.takes_bare_values:
         # A list of ids is one record, as is each of several lists. Any other list holds the records.
         of_ids = re.match(rb"\[\s*[-\d\]]", start)

@@ -7,11 +7,11 @@ import numpy as np
 
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import Scope
-from streamdata.tokenization.conversations import ANSWER_COLUMNS, WHOLE_COLUMNS, holds_turns
+from streamdata.tokenization.conversations import ANSWER_COLUMNS, HISTORY_COLUMNS, WHOLE_COLUMNS, holds_turns
 from streamdata.tokenization.turns import decoded
 from streamdata.transforms.columns import texts_of
 
-_OF_A_CONVERSATION = (*WHOLE_COLUMNS, "history", *ANSWER_COLUMNS)
+_OF_A_CONVERSATION = (*WHOLE_COLUMNS, *HISTORY_COLUMNS, *ANSWER_COLUMNS)
 # In the order in which a model reads them.
 COLUMNS = ("text", "system", "prompt", *_OF_A_CONVERSATION, "tool", "content")
 _QUESTIONS = ("context", "instruction", "input", "problem", "query", "question")
