@@ -41,6 +41,8 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
         if type(value) is not dict and (fault is None or fault.outcome == "repaired"):
             if bare_values:
                 value = {BARE_VALUE: value}
+            elif is_conversation(value):
+                value = {"messages": value}
             else:
                 value, fault = None, not_an_object(value)
         if value and not _CONTAINERS.isdisjoint(map(type, value.values())) and _too_deep(text, value):
@@ -49,6 +51,12 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
             faults[position] = fault._replace(message=fault.message + other_reading)
         records.append(value)
     return Decoded(records, faults)
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether this is a bare list of turns. A faulty turn among them is for `chat` to report."""
+    turns = [turn.keys() for turn in value if type(turn) is dict] if type(value) is list else []
+    return any(keys >= {"role", "content"} or keys >= {"from", "value"} for keys in turns)
 
 
 def not_an_object(value: Any) -> Fault:
