@@ -3,19 +3,33 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from streamdata import StreamDataError, __version__
 from streamdata.cli import check, diff, export, overlap, plan, preview, rehearse, schema, stats, train_tokenizer, verify
 from streamdata.cli.text import printable
+from streamdata.core.redaction import without_secrets
 
 _USER_MISTAKE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):  # the parser's errors quote arguments
+                vars(error)["message"] = without_secrets(message)
+            raise
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,4 +88,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    app(prog_name="streamdata")
+    try:
+        app(prog_name="streamdata")
+    except Exception:
+        sys.exit(without_secrets(traceback.format_exc()))

@@ -1,3 +1,4 @@
+import re
 from typing import Annotated, Literal
 
 import typer
@@ -6,6 +7,7 @@ from streamdata.cli.arguments import AsJson, Config, Overrides, as_options, load
 from streamdata.cli.output import show, show_json
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import progress_bar
+from streamdata.core.redaction import remember_secrets
 
 _WHERE = "A .jsonl, .parquet or .npy file, or a folder for shards; on disk or S3."
 
@@ -44,7 +46,10 @@ def export(
 
     if (destination is None) == (out is None):
         raise ConfigError(f"export needs one destination. {_WHERE}")
+    if not all(re.match(r"[\w.-]+=", setting) for setting in storage_option or ()):
+        raise ConfigError("--storage-option: write it as KEY=VALUE, such as endpoint_url=http://localhost:9000.")
     options = as_options([f"storage_options.{setting}" for setting in storage_option or ()]).get("storage_options", {})
+    remember_secrets(options)
     place = Destination(destination or out or "", options, overwrite=overwrite)
     run = load_config(config, overrides)
     with progress_bar("Exporting") as progress:

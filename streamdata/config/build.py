@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from streamdata.config import layers
@@ -30,7 +29,7 @@ def build(
     cls: type[P], path: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any], *, listed: bool = True
 ) -> P:
     """With `listed` off, the sources are not even looked for."""
-    root = layers.load(Path(path), overrides)
+    root = layers.load(path, overrides)
     entries = _known_keys(root, (), ConfigFile)
     for key, node in entries.items():
         node.evaluate((key,))  # an unset variable shows before anything is fetched

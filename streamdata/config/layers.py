@@ -20,10 +20,15 @@ MAX_INCLUDES = 100
 # Experiment files are shared with training frameworks, whose keys are none of our business.
 _FOREIGN = ("experiment", "wandb", "framework", "model", "save_folder", "evaluation", "huggingface")
 _TRAINER_SETTING = re.compile(r"checkpoint|save|eval|resume|attempts|micro|learning_rate|^lr$|warmup|optim|precision")
+# Where the equals sign was forgotten, a secret stands in the key.
+_VALUE_IN_KEY = re.compile(r"\bstorage_options\b.*[:\s]|\btoken[:\s]")
+_AFTER_SECRET_KEY = re.compile(r"\b(storage_options|token)\b.*", re.DOTALL)
 
 
-def load(path: Path, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
-    return _without_foreign_keys(with_overrides(_with_includes(path, (), []), overrides))
+def load(path: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any]) -> Node:
+    if "://" in os.fspath(path):
+        raise ConfigError(f"{path} is a URL, and a config is read from disk. Download it, and give its path.")
+    return _without_foreign_keys(with_overrides(_with_includes(Path(path), (), []), overrides))
 
 
 def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> Node:
@@ -33,8 +38,9 @@ def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> 
         ]
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
-        if not equals or not key:
-            raise ConfigError(f"--set {key}: write it as KEY=VALUE, such as training.num_steps=100.")
+        if not equals or not key or _VALUE_IN_KEY.search(key):
+            shown = _AFTER_SECRET_KEY.sub(r"\1", key)
+            raise ConfigError(f"--set {shown}: write it as KEY=VALUE, such as training.num_steps=100.")
         try:
             value = parse(text, None)
         except ConfigError:  # such as a template or a pattern that starts with *

@@ -27,6 +27,8 @@ _ALWAYS_TEXT = {
     *("repetitions_key", "id_key", "bookmarks", "continue_from"),
 }
 _NEVER_TEXT = {"config_kwargs", "default_block_size", "max_concurrency", "port", "timeout"}  # within storage_options
+_MARKDOWN_FENCE = re.compile(r"^(```|~~~)", re.MULTILINE)
+_QUOTE_IT = "Put a value that starts with '*', '&' or '!' in quotes."
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,16 @@ def parse(text: str, file: Path | None) -> Node:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         begun = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         remedy = "Indent with spaces, and quote values that hold ': ' or '{'."
-        if "\xa0" in text:
+        problem = re.sub(r"(alias|anchor|handle) ['\"].*", r"\1", f"{error.problem}{begun}")
+        if fence := _MARKDOWN_FENCE.search(text):
+            line = text.count("\n", 0, fence.start()) + 1
+            problem, remedy = "this line is a Markdown fence", "Remove the fences, and all that is outside them."
+        elif re.search("alias|anchor|tag", problem):
+            remedy = _QUOTE_IT
+        elif "\xa0" in text:
             line = text.count("\n", 0, text.index("\xa0")) + 1
             remedy = "This line has a non-breaking space: replace it with a plain one."
-        raise Node("", file, line).error((), f"invalid YAML: {error.problem}{begun}. {remedy}") from None
+        raise Node("", file, line).error((), f"invalid YAML: {problem}. {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Node("", file, line).error((), "the line holds a control character. Remove it.") from None
@@ -145,7 +153,7 @@ class _Converter:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
             raise here.error((), f"with its aliases written out, the config passes the limit of {limits}. Simplify it.")
         if not re.fullmatch(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)", node.tag):
-            raise here.error((), f"the tag {node.tag} is not allowed. Write plain YAML.")
+            raise here.error((), f"the tag on this line is not allowed. Write plain YAML. {_QUOTE_IT}")
         if isinstance(node, yaml.ScalarNode):
             tagged_text = node.end_mark.index - node.start_mark.index > len(node.value) and node.tag.endswith(":str")
             return replace(here, value=node.value, plain=node.style is None and not tagged_text)

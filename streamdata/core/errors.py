@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from streamdata.core.redaction import without_secrets
+
 
 class StreamDataError(Exception):
-    """The root of every error that a user can cause."""
+    """The root of every error that a user can cause. Its message holds no secret."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(StreamDataError):
@@ -34,5 +39,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error in brief, to quote as a cause."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()  # before the cut, which could halve a secret
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -7,10 +7,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from streamdata.core.redaction import without_secrets
+
 Progress = Callable[[float, float | None], None]  # how much is done, and out of how much if that is known
 
 logger = logging.getLogger("streamdata")
 _held: deque[str] | None = None
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+logger.addFilter(_hide_secrets)
 
 
 def launched_as() -> tuple[int, int]:

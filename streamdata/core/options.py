@@ -31,11 +31,11 @@ class OptionError(ConfigError):
     """Wrong options, each with its keys, so that the config loader can add the file and line."""
 
     def __init__(self, owner: str, faults: list[tuple[KeyPath, str]]) -> None:
-        super().__init__(owner, faults)
+        super().__init__("\n".join(f"{'.'.join(map(str, (owner, *keys)))}: {message}" for keys, message in faults))
         self.owner, self.faults = owner, faults
 
-    def __str__(self) -> str:
-        return "\n".join(f"{'.'.join(map(str, (self.owner, *keys)))}: {message}" for keys, message in self.faults)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.owner, self.faults)
 
 
 class Options(BaseModel):

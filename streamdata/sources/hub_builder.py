@@ -16,9 +16,9 @@ from datasets.load import dataset_module_factory, get_dataset_builder_class
 from huggingface_hub import DatasetCard
 
 from streamdata.core.errors import ConfigError, StreamDataError
+from streamdata.core.redaction import without_secrets
 from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.stores.hub import HubStore
-from streamdata.sources.stores.retry import redact
 
 CARD_FILES = ("README.md", ".huggingface.yaml", "dataset_infos.json")
 
@@ -71,7 +71,7 @@ def builder_for(store: HubStore) -> tuple[Any, dict[str, list[str]]]:
     except StreamDataError:
         raise
     except Exception as error:  # a card can be wrong in many ways
-        raise ConfigError(f"{root}: {redact(' '.join(str(error).replace(base, root).split()))[:600]}") from None
+        raise ConfigError(f"{root}: {without_secrets(' '.join(str(error).replace(base, root).split()))[:600]}") from None
     splits = builder.config.data_files or {}
     return builder, {str(name): [url.replace(base, root, 1) for url in urls] for name, urls in splits.items()}
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 from streamdata.core.ahead import flat_ahead
 from streamdata.core.errors import ConfigError
 from streamdata.core.per_process import importing
+from streamdata.core.redaction import redact
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.formats.base import Reading
@@ -18,7 +19,6 @@ from streamdata.sources.job_listing import answers_in_job
 from streamdata.sources.listing import absolute, list_files, scheme_of, store_for
 from streamdata.sources.stores.answers import Answered, Answers
 from streamdata.sources.stores.base import Entry, Store
-from streamdata.sources.stores.retry import redact
 
 _LOOKUPS_AT_ONCE = 16
 # A path on disk may lead to another copy on each node, with other modification times.

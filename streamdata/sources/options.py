@@ -1,11 +1,13 @@
 """The options of `source`."""
 
 import codecs
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from streamdata.core.options import TEXT_COLUMN_ADVICE, Options
+from streamdata.core.redaction import remember_secrets
 from streamdata.core.stage import Kind
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "xml", "tokens"]
@@ -24,7 +26,7 @@ class SourceOptions(Options):
     members: str | None = Field(None, description="Which members of a ZIP to read, as a glob; after !, which not.")
     columns: list[str] | None = Field(None, min_length=1, description="Keep only these columns.")
     filters: list[ParquetFilter] | list[list[ParquetFilter]] | None = Field(
-        None, description="Parquet rows to keep, in pyarrow's form. Row groups without a match are not fetched."
+        None, description="Partitions and Parquet rows to keep, in pyarrow's form. The rest is not fetched."
     )
     sample_by: Literal["line", "paragraph", "file"] = Field("line", description="What a record of plain text is.")
     encoding: str | None = Field(None, description="Needed only for text that is not UTF-8, UTF-16 or UTF-32.")
@@ -37,8 +39,8 @@ class SourceOptions(Options):
     )
     column: str | None = Field(None, description="The column of ids, for format: tokens. Default: input_ids.")
 
-    config: str | None = Field(None, description="Of a Hub data set.", coerce_numbers_to_str=True)
-    split: str | None = Field(None, description="Of a Hub data set or a save_to_disk folder. Default: train.")
+    config: str | None = Field(None, description="From a data set's card.", coerce_numbers_to_str=True)
+    split: str | None = Field(None, description="Of a folder or a Hub data set. Default: train.")
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
     token: str | bool | None = Field(None, repr=False, description="Hub token. Default: the one you logged in with.")
     storage_options: dict[str, Any] = Field({}, repr=False, description="Passed to the fsspec file system.")
@@ -65,6 +67,18 @@ class SourceOptions(Options):
         if given in ('"', "\n", "\r"):
             raise ValueError("a quote or a line end cannot separate values")
         return "\t" if given == "\\t" else given  # as a shell and unquoted YAML pass it
+
+    @field_validator("storage_options")
+    @classmethod
+    def _usable_storage_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if not all(name.isidentifier() for name in given):  # it is not quoted, as it may have run into its value
+            raise ValueError("a key is not a name. Write each as NAME: VALUE, with a space after the colon")
+        if not isinstance(given.get("headers", {}), Mapping):
+            raise ValueError("headers should map names to values, as in headers: {Authorization: Bearer ...}")
+        return given
+
+    def model_post_init(self, context: Any) -> None:
+        remember_secrets({"token": self.token, **self.storage_options})
 
     @model_validator(mode="after")
     def _token_options_need_tokens(self) -> Self:

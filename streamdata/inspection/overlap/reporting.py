@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from streamdata.core.errors import ConfigError
 from streamdata.core.whole_files import whole_file, why_unwritable
-from streamdata.inspection.overlap.scanning import EXAMPLES, Sighting
+from streamdata.inspection.overlap.scanning import EXAMPLES, Sighting, in_utf8
 from streamdata.runtime.run import Run
 from streamdata.transforms.contamination.benchmarks import Benchmarks
 
@@ -43,8 +43,8 @@ def check_destination(out: Path) -> None:
 
 
 def _holds_hits(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(pyarrow.parquet.read_schema(path).names == SCHEMA.names)
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return bool(pyarrow.parquet.read_schema(file).names == SCHEMA.names)
     return False
 
 
@@ -53,7 +53,7 @@ def hits_table(run: Run, benchmarks: Benchmarks, sightings: list[Sighting]) -> p
     items = np.array([item for one in sightings for item in one.coverages], dtype=np.int64)
     listed, sources = benchmarks.benchmark_of(items), run.program.sources
     columns = [
-        pa.array([benchmark.name for benchmark in benchmarks.listed]).take(listed),
+        pa.array([in_utf8(benchmark.name) for benchmark in benchmarks.listed]).take(listed),
         items - benchmarks.first_items[listed],
         pa.array([sources[one.source].label for one in sightings], _TEXT).take(owners),
         pa.array([one.file for one in sightings], _TEXT).take(owners),

@@ -47,6 +47,11 @@ class Scan(Struct):
     sightings: list[Sighting]
 
 
+def in_utf8(name: str) -> str:
+    """A file's name may hold any bytes, and msgpack and Arrow take only UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def lanes_of(run: Run) -> int:
     """A stream without a length has one. As it has no steps to find, it can be split, unless weights end it."""
     if run.length or any(isinstance(stage, Weighted) for stage in run.program.root.walk()):
@@ -85,7 +90,8 @@ def scan(run: Run, benchmarks: Benchmarks, column: str | None, lane: int, report
                     shown[pair := (int(benchmarks.benchmark_of(hit.item)), source)] += 1
                     if shown[pair] <= EXAMPLES:
                         examples[hit.item] = _in_context(one.text, hit)
-                place = source, *run.program.sources[source].file_and_line(tag)
+                file, line = run.program.sources[source].file_and_line(tag)
+                place = source, in_utf8(file), line
                 sightings.append(Sighting(step, *place, identity, False, coverages, examples))
             sightings[one.number].begins |= bool(tag["part"] == 0)
     return Scan(dict(searched), sightings)

@@ -20,6 +20,7 @@ _DELIMITERS = ",\t;|"
 _MOST_TITLE_ROWS = 5
 _END_OF_FILE = "\x1a"  # as DOS tools mark it
 _INDEX_COLUMN = "Unnamed: 0"  # as pandas and datasets call it
+_MARKDOWN_FENCE = re.compile(r"\s*(```|~~~)\w*\s*$")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$')
 _AFTER_A_QUOTED_VALUE = re.compile(rf'"([^"]|"")*"([{_DELIMITERS}])')  # where it cannot be text
 _REMEDY = (
@@ -60,6 +61,7 @@ class _Lines:
 
 def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Iterator[Found]:
     sample = content.head.decode("utf-8-sig", errors="ignore").split("\n")[options.skip_rows :]
+    _refuse_markdown(sample, options)
     hint = _EXCEL_HINT.match(sample[0]) if sample else None
     sample = list(dropwhile(lambda line: not line.strip(), sample[bool(hint) :]))
     stated = options.delimiter or (hint[1] if hint else None)
@@ -90,6 +92,17 @@ def _rows(content: Content, options: SourceOptions, usual_delimiter: str) -> Ite
             "if quotes are just text in this file, set quoting: false.",
             place,
         ) from None
+
+
+def _refuse_markdown(sample: list[str], options: SourceOptions) -> None:
+    """A table copied from a chat or a web page, perhaps with a sentence above it."""
+    for number, line in enumerate(sample[:_MOST_TITLE_ROWS], options.skip_rows + 1):
+        if options.quoting and '"' in line:  # a fence after this may be within a value
+            return
+        if _MARKDOWN_FENCE.match(line):
+            raise UnreadableError("this is a Markdown fence. Remove the fences, and all that is outside them.", number)
+        if any(delimiter in line for delimiter in _DELIMITERS) and not line.rstrip().endswith(":"):
+            return
 
 
 def _dialect(delimiter: str, sample: list[str], options: SourceOptions) -> dict[str, Any]:

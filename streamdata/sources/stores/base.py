@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import xxhash
 
 from streamdata.core.per_process import PerProcess
+from streamdata.core.redaction import redact
 from streamdata.sources.options import SourceOptions
-from streamdata.sources.stores.retry import Backoff, LapsedError, TransientError, redact
+from streamdata.sources.stores.retry import Backoff, LapsedError, TransientError
 
 MAX_REQUESTS = 48  # at once, in each process
+VERSION_MARK = "?versionId="  # after the key in an S3 address
 _SMALLEST_REQUEST = 1 << 12
 
 

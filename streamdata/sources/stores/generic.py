@@ -1,13 +1,13 @@
 """Any other file system that fsspec knows."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import fsspec
 
 from streamdata.core.errors import ConfigError, first_line
 from streamdata.core.per_process import PerProcess, importing
+from streamdata.core.redaction import MASK, secrets_in
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import (
@@ -15,7 +15,6 @@ from streamdata.sources.stores.retry import (
     LapsedError,
     MissingError,
     TransientError,
-    redact,
     replaced,
     retrying,
 )
@@ -23,7 +22,6 @@ from streamdata.sources.stores.retry import (
 T = TypeVar("T")
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "updated", "last_modified", "created")
-_SECRET_NAME = re.compile(r"secret|token|pass|key|credential|authorization|connection_string", re.IGNORECASE)
 
 
 class FsspecStore(Store):
@@ -66,9 +64,9 @@ class FsspecStore(Store):
     def _quote(self, error: Exception) -> str:
         """A backend's message, which may repeat the options that it was given."""
         text = str(error)
-        for secret in _secrets(self.options.storage_options):
-            text = text.replace(secret, "***")
-        return redact(first_line(Exception(text or type(error).__name__)))
+        for secret in secrets_in(self.options.storage_options):
+            text = text.replace(secret, MASK)
+        return first_line(Exception(text or type(error).__name__))
 
     def _list(self, path: str, call: Callable[[Any], T]) -> T:
         return retrying(lambda: self._attempt(path, call), self.show(path), self.options)
@@ -99,15 +97,6 @@ class FsspecStore(Store):
         if now.size != file.size or any(since.get(key, value) != value for key, value in then.items()):
             raise replaced(self.show(file.path))
         yield data
-
-
-def _secrets(options: Mapping[str, Any], inherited: bool = False) -> Iterator[str]:
-    for name, value in options.items():
-        secret = inherited or _SECRET_NAME.search(str(name)) is not None
-        if isinstance(value, Mapping):
-            yield from _secrets(value, secret)
-        elif secret and isinstance(value, str) and value:
-            yield value
 
 
 def _entry(path: str, info: dict[str, Any]) -> Entry:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from streamdata.core.background import pause
 from streamdata.core.errors import StorageError
 from streamdata.core.log import logger
+from streamdata.core.redaction import redact as redact
 from streamdata.sources.options import SourceOptions
 
 T = TypeVar("T")
@@ -51,13 +52,6 @@ class DeniedError(StorageError):
 
 class LapsedError(DeniedError):
     """The credentials have expired, or there are none. In the middle of a run, whatever renews them may be late."""
-
-
-def redact(text: str) -> str:
-    """Without the passwords and signatures that URLs carry."""
-    text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:\[]+:(?!\d+[/?])\S*?)@", "", text)
-    text = re.sub(r"((?:https?://|url: )[^\s?]*)\?[^\s'\"]*", r"\1", text, flags=re.IGNORECASE)
-    return re.sub(r"\?[^\s'\"/]*=[^\s'\"]*", "", text)
 
 
 def failure_for(status: int, headers: Mapping[str, str], place: str, access_remedy: str, code: str = "") -> Exception:
