@@ -11,6 +11,7 @@ from pydantic import Field
 
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.core.options import OptionError, Options
+from streamdata.core.redaction import redact
 from streamdata.core.stage import Kind, Stage
 from streamdata.insertion.experiments import Declared, InjectOptions
 from streamdata.insertion.ledger import Ledger
@@ -230,7 +231,7 @@ class Pipeline:
         calls += ["continue_from(...)"] * (run.continued is not None)
         calls += [f"with_seed({run.seed})"] * (run.given_seed is not None)
         calls += [f"with_epoch({self._epoch})"] * bool(self._epoch)
-        return "\n.".join([_spelled(run.root), *calls])
+        return redact("\n.".join([_spelled(run.root), *calls]))
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)

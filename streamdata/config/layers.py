@@ -41,6 +41,8 @@ def with_overrides(root: Node, overrides: Iterable[str] | Mapping[str, Any]) -> 
         if not equals or not key or _VALUE_IN_KEY.search(key):
             shown = _AFTER_SECRET_KEY.sub(r"\1", key)
             raise ConfigError(f"--set {shown}: write it as KEY=VALUE, such as training.num_steps=100.")
+        if key == "include":
+            raise ConfigError("--set include: it works only in a file. Write a config that includes both.")
         try:
             value = parse(text, None)
         except ConfigError:  # such as a template or a pattern that starts with *

@@ -8,6 +8,7 @@ from streamdata.core.counts import summed
 from streamdata.core.errors import ConfigError
 from streamdata.core.faults import MOST_LISTED
 from streamdata.core.log import Progress
+from streamdata.core.redaction import redact
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.loading.stats import by_source
@@ -51,7 +52,7 @@ def rehearsal(run: Run, part: int, parts: int, progress: Progress) -> dict[str, 
         "faults": [{"message": f.message, "stops_the_run": stops} for f, stops in zip(faults, stopping, strict=True)]
         + [{"message": message, "stops_the_run": True} for message in too_many],
         "all_faults_listed": all(len(notes.faults) < MOST_LISTED for notes in found),
-        "bookmarks": run.bookmarks.folder,
+        "bookmarks": run.bookmarks.folder and redact(run.bookmarks.folder),
     }
 
 

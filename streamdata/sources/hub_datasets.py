@@ -10,23 +10,13 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from streamdata.core.errors import ConfigError, did_you_mean, first_line
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog
+from streamdata.sources.folders.cards import as_options, changed_settings, completed
 from streamdata.sources.formats.base import Reading
-from streamdata.sources.formats.names import format_named
 from streamdata.sources.hub_builder import CARD_FILES, builder_for
 from streamdata.sources.stores.hub import HubStore
 from streamdata.sources.stores.retry import TransientError, retrying
 
-# For each builder that has a reader here: which settings of a data set's card become which of our options.
-_TRANSLATED = {
-    "json": {"field": "records", "encoding": "encoding"},
-    "parquet": {"columns": "columns", "filters": "filters"},
-    "arrow": {},
-    "text": {"sample_by": "sample_by", "encoding": "encoding"},
-    "csv": {"sep": "delimiter", "delimiter": "delimiter", "encoding": "encoding", "usecols": "columns"},
-    "webdataset": {},
-}
 _BY_PATTERN = "Name the files with a pattern below the data set, without config and split."
-_WITHOUT_EFFECT = {"name", "version", "data_dir", "data_files", "description", "features", "batch_size", "chunksize"}
 
 
 def resolve(store: HubStore, reading: Reading) -> tuple[Catalog, Reading]:
@@ -37,21 +27,14 @@ def resolve(store: HubStore, reading: Reading) -> tuple[Catalog, Reading]:
     if split not in splits:
         raise ConfigError(f"{where.root} has no split '{split}'. {did_you_mean(split, splits)}")
 
-    settings, translated = _card_settings(builder), _TRANSLATED.get(builder.name)
     paths = splits[split]
-    elsewhere = not all(path.startswith(f"{where.root}/") for path in paths)
-    if translated is None or settings.keys() - translated.keys() or elsewhere:
+    from_card = as_options(builder.name, changed_settings(builder.config), paths)
+    if from_card is None or not all(path.startswith(f"{where.root}/") for path in paths):
         return IterableCatalog(retrying(lambda: _streamed(store, builder.name, split), where.root, options)), reading
 
     if not (files := [(store, entry) for entry in map(store.stat, paths) if entry]):
         raise ConfigError(f"{where.root}: split '{split}' has no data files. {_BY_PATTERN}")
-    if settings.get("sep") == "\t" and all(format_named(path) == "tsv" for path in paths):
-        del settings["sep"]  # it comes from the names, and a mirror's state would not have it
-    from_card = {translated[key]: value for key, value in settings.items()}
-    if from_card.get("sample_by") == "document":
-        from_card["sample_by"] = "file"
-    given = {name: getattr(options, name) for name in options.model_fields_set if getattr(options, name) is not None}
-    reading = reading._replace(options=type(options).checked(where.root, from_card | given))
+    reading = reading._replace(options=completed(options, from_card, where.root))
     return FileCatalog(files, reading), reading
 
 
@@ -71,12 +54,3 @@ def _streamed(store: HubStore, kind: str, split: str) -> Any:
         raise TransientError(first_line(error)) from None
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise ConfigError(f"{where.root}: datasets cannot stream it ({first_line(error)}). {_BY_PATTERN}") from None
-
-
-def _card_settings(builder: Any) -> dict[str, Any]:
-    defaults = vars(type(builder.config)())
-    return {
-        key: value
-        for key, value in vars(builder.config).items()
-        if key not in _WITHOUT_EFFECT and (type(value) is not type(defaults.get(key)) or value != defaults.get(key))
-    }

@@ -3,8 +3,9 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
@@ -12,15 +13,21 @@ from fsspec.utils import glob_translate
 from streamdata.core.errors import ConfigError, DataError, StorageError, did_you_mean
 from streamdata.core.log import warn
 from streamdata.core.per_process import importing
-from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
+from streamdata.sources.braces import expand_braces
+from streamdata.sources.folders.folder import Files, Folder
+from streamdata.sources.folders.mixed_formats import without_notes
+from streamdata.sources.folders.splits import ALL, choose_split, is_named_as
+from streamdata.sources.folders.tables import current_files, without_outdated
+from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.answers import Answers
-from streamdata.sources.stores.base import Entry, Store
+from streamdata.sources.stores.base import VERSION_MARK, Entry, Store
 from streamdata.sources.stores.local import BROKEN_LINK, LocalStore
 from streamdata.sources.stores.retry import DeniedError, MissingError
 
 _WILDCARD = re.compile(r"[*?\[]")
+_SAVED_DATA = re.compile(r"(^|/)(data-\d+-of-\d+|dataset)\.arrow$")
 _BESIDE_SAVED_DATA = re.compile(r"(^|/)(state\.json|cache-\w+\.arrow)$")
 
 
@@ -71,29 +78,62 @@ def store_for(path: str, options: SourceOptions, commits: dict[str, str], answer
     return store
 
 
-def list_files(store: Store, path: str) -> list[Entry]:
-    """The file at `path`, or those that it matches as a pattern, or the data files in it as a folder, by name."""
-    pattern = _WILDCARD.search(path) is not None and scheme_of(path) not in {"http", "https"}
+class Listed(NamedTuple):
+    files: list[Entry]
+    folder: str  # the one that was given, or in which the pattern starts or the file lies
+    card_options: Mapping[str, Any] = {}
+
+
+def expanded(path: str) -> list[str]:
+    """The paths that its braces stand for. What exists on disk is no pattern, and neither is a link's query."""
+    if "{" not in path or os.path.lexists(re.sub(r"(?<=})([^/}]*)/[^}]*$", r"\1", path)):
+        return [path]
+    address, mark, query = path.partition("?") if scheme_of(path) in {"http", "https"} else (path, "", "")
+    return [one + mark + query for one in expand_braces(address)]
+
+
+def list_files(store: Store, path: str) -> Listed:
+    """The file at `path`, or those that it matches as a pattern, by name; or the data files in it as a folder."""
+    pattern = bool(_WILDCARD.search(path)) and scheme_of(path) not in {"http", "https"} and VERSION_MARK not in path
     files: list[Entry] = []
     denied: DeniedError | None = None
+    start = path
     if "*" not in path or not pattern:  # `data[1].jsonl` is more often a name than a pattern
         try:
             entry = store.stat(path)
         except DeniedError as error:  # a policy may allow a folder's listing and refuse its bare name
             entry, denied = None, error
-            if scheme_of(path) not in {"s3", "s3a"}:
+            if scheme_of(path) not in {"s3", "s3a"} or VERSION_MARK in path:
                 raise
-        files = [entry] if entry else _in_folder(store, path.rstrip("/") + "/")
+        if entry:
+            files = [entry]
+        elif VERSION_MARK not in path and (listed := _in_folder(store, path.rstrip("/") + "/")).files:
+            return _checked(store, listed)
     if not (files or pattern or denied) and store.options.format == "tokens":  # Megatron names a shard by its prefix
         files = list(filter(None, [store.stat(f"{path}.bin")]))
     if not files and pattern:
-        files = _matching(store, path)
+        start = _literal_prefix(store, path)
+        files = _matching(store, path, start)
     if not files:
         raise denied or _nothing_at(store, path, pattern)
-    if broken := next((entry for entry in files if entry.size == BROKEN_LINK), None):
+    _refuse_split_and_config(store, path, files)
+    return _checked(store, Listed(sorted(files), store.name(start).rpartition("/")[0] + "/"))
+
+
+def _refuse_split_and_config(store: Store, path: str, files: list[Entry]) -> None:
+    split = store.options.split
+    if store.options.config or (split and not all(is_named_as(store.show(file.path), split) for file in files)):
+        raise ConfigError(
+            f"{store.show(path)}: split and config choose within a folder or a Hub data set, not among named files. "
+            "Remove them, or give the folder."
+        )
+
+
+def _checked(store: Store, listed: Listed) -> Listed:
+    if broken := next((entry for entry in listed.files if entry.size == BROKEN_LINK), None):
         raise MissingError(f"{broken.path} is a link to a file that is missing. Mend the link, or remove it.")
-    _report_empty(store, sorted(entry.path for entry in files if entry.size == 0))
-    return sorted(files)
+    _report_empty(store, sorted(entry.path for entry in listed.files if entry.size == 0))
+    return listed
 
 
 def _report_empty(store: Store, paths: list[str]) -> None:
@@ -105,8 +145,7 @@ def _report_empty(store: Store, paths: list[str]) -> None:
         warn(f"{len(paths)} file(s) are empty, such as {store.show(paths[0])}.")
 
 
-def _matching(store: Store, pattern: str) -> list[Entry]:
-    prefix = _literal_prefix(store, pattern)
+def _matching(store: Store, pattern: str, prefix: str) -> list[Entry]:
     rest = re.sub(r"\*\*(?=[^/])", "**/*", pattern[len(prefix) :])
     stem = prefix.rpartition("/")[2]
     try:
@@ -121,13 +160,13 @@ def _matching(store: Store, pattern: str) -> list[Entry]:
         for entry in store.walk(prefix, None if "**" in rest else rest.count("/") + 1)
         if alike(name := entry.path[start:]) and (shows_hidden or "/." not in f"/{name}")
     }
-    found = _without_clutter(found) if rest.endswith("*") else found
+    found = without_outdated(Folder(store, prefix[:start], _without_clutter(found) if rest.endswith("*") else found))
     if others := sorted(name for name in found if not exact.match(name)):
         warn(f"{store.show(pattern)}: passing over {len(others)} file(s) for their letter case, such as {others[0]}.")
     return [entry for name, entry in found.items() if exact.match(name)]
 
 
-def _without_clutter(files: dict[str, Entry]) -> dict[str, Entry]:
+def _without_clutter(files: Files) -> Files:
     saved = {posixpath.dirname(name) for name in files if posixpath.basename(name) == "dataset_info.json"}
     return {
         name: entry
@@ -145,30 +184,53 @@ def _literal_prefix(store: Store, pattern: str) -> str:
     return pattern[: wildcard.start()] if wildcard else pattern
 
 
-def _in_folder(store: Store, folder: str) -> list[Entry]:
-    files = {entry.path.removeprefix(folder): entry for entry in store.walk(folder, None)}
-    if "dataset_dict.json" in files:
-        splits = {posixpath.dirname(name) for name in files if name.endswith("/state.json")}
-        split = store.options.split or "train"
-        if split not in splits:
-            raise ConfigError(f"{store.show(folder)} has no split '{split}'. {did_you_mean(split, splits)}")
-        files = {name.removeprefix(f"{split}/"): entry for name, entry in files.items() if name.startswith(f"{split}/")}
-    if "state.json" in files and "dataset_info.json" in files:  # save_to_disk; `map` leaves its caches beside the data
-        return [entry for name, entry in files.items() if re.fullmatch(r"data-\d+-of-\d+\.arrow|dataset\.arrow", name)]
-    if "_INCOMPLETE" in files:
-        raise StorageError(f"{store.show(folder)} holds an export that did not finish. Run it again with --overwrite.")
-    kept = _without_clutter(files)
-    data = {name: entry for name, entry in kept.items() if format_named(name) or "." not in posixpath.basename(name)}
-    if store.options.format == "tokens":
-        data = {name: entry for name, entry in kept.items() if format_named(name) == "tokens"} or data
-    if data and (others := sorted(kept.keys() - data.keys() - sidecars_among(kept, store.options))):
+def _in_folder(store: Store, path: str) -> Listed:
+    folder = Folder(store, path, {entry.path.removeprefix(path): entry for entry in store.walk(path, None)})
+    if "dataset_dict.json" in folder.files or {"state.json", "dataset_info.json"} <= folder.files.keys():
+        return Listed(_saved_to_disk(folder), store.name(path))
+    if "_INCOMPLETE" in folder.files:
+        raise StorageError(f"{store.show(path)} holds an export that did not finish. Run it again with --overwrite.")
+    files = _without_clutter(current_files(folder))
+    files = {name: files[name] for name in sorted(files.keys() - sidecars_among(files, store.options))}
+    if not (data := _named_as_data(files, store.options)):
+        return Listed([], path)
+    choice = choose_split(folder, files, data)
+    chosen = _named_as_data({name: files[name] for name in choice.names}, store.options)
+    if others := sorted(files.keys() - (chosen | data).keys()):
         warn(
-            f"{store.show(folder)}: passing over {len(others)} file(s) not named as data, such as {others[0]}. "
+            f"{store.show(path)}: passing over {len(others)} file(s) not named as data, such as {others[0]}. "
             "To read them, give a pattern."
         )
-    if mixed := mixed_formats(sorted(data)):
-        warn(f"{store.show(folder)}: {mixed} To choose among them, give a pattern.")
-    return list((data or kept).values())
+    chosen = without_notes(folder._replace(files=chosen), is_data_set=choice.is_data_set)
+    # A part comes in the order that `datasets` gives it. The whole is sorted, as its states expect.
+    entries = sorted(chosen.values()) if chosen.keys() == data.keys() else chosen.values()
+    return Listed(list(entries), store.name(path), choice.card_options)
+
+
+def _named_as_data(files: Files, options: SourceOptions) -> Files:
+    """All of them, if none is."""
+    data = {name: entry for name, entry in files.items() if format_named(name) or "." not in posixpath.basename(name)}
+    if options.format != "text":  # `datasets` never takes it for data either
+        data = {name: entry for name, entry in data.items() if posixpath.basename(name) != "config.json"}
+    if options.format == "tokens":
+        data = {name: entry for name, entry in files.items() if format_named(name) == "tokens"} or data
+    return data or files
+
+
+def _saved_to_disk(folder: Folder) -> list[Entry]:
+    """Of a `Dataset` or a `DatasetDict`. `map` leaves its caches beside the data."""
+    options, splits = folder.store.options, {""}
+    if "dataset_dict.json" in folder.files:
+        splits = {posixpath.dirname(name) for name in folder.files if name.endswith("/state.json")}
+        if (split := options.split or "train") not in {*splits, ALL}:
+            raise ConfigError(f"{folder.shown} has no split '{split}'. {did_you_mean(split, splits)}")
+        splits = {split} if split in splits else splits
+    elif options.split not in {None, ALL, "train"} and not is_named_as(folder.path, options.split or ""):
+        raise ConfigError(f"{folder.shown} holds one data set, with no split '{options.split}'. Remove split.")
+    if options.config:
+        raise ConfigError(f"{folder.shown} holds one config, as save_to_disk wrote it. Remove config.")
+    names = (name for name in sorted(folder.files) if posixpath.dirname(name) in splits)
+    return [folder.files[name] for name in names if _SAVED_DATA.search(name)]
 
 
 def _nothing_at(store: Store, path: str, pattern: bool) -> MissingError:
@@ -183,9 +245,14 @@ def _nothing_at(store: Store, path: str, pattern: bool) -> MissingError:
     return MissingError(f"{store.show(path)}: not found, as a file or as a folder. {hint}")
 
 
-def names_below_root(paths: Sequence[str]) -> list[str]:
-    """Each path without the folder that all share, so that a mirror has the same names."""
+def shared_folder(paths: Sequence[str]) -> str:
+    """The deepest folder that holds all of them, with its last slash."""
     first, last = min(paths).split("/")[:-1], max(paths).split("/")[:-1]
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    start = sum(len(folder) + 1 for folder, _ in shared)
+    return "".join(f"{folder}/" for folder, _ in shared)
+
+
+def names_below_root(paths: Sequence[str]) -> list[str]:
+    """Each path without the folder that all share, so that a mirror has the same names."""
+    start = len(shared_folder(paths))
     return [path[start:] for path in paths]

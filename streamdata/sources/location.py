@@ -16,9 +16,9 @@ from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.job_listing import answers_in_job
-from streamdata.sources.listing import absolute, list_files, scheme_of, store_for
+from streamdata.sources.listing import Listed, absolute, expanded, list_files, scheme_of, shared_folder, store_for
 from streamdata.sources.stores.answers import Answered, Answers
-from streamdata.sources.stores.base import Entry, Store
+from streamdata.sources.stores.base import Store
 
 _LOOKUPS_AT_ONCE = 16
 # A path on disk may lead to another copy on each node, with other modification times.
@@ -29,7 +29,7 @@ _ENDPOINT_VARIABLES = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3",
 class Location:
     def __init__(self, data: Any, reading: Reading, commits: dict[str, str] | None = None) -> None:
         self._given = reading
-        self.reading = reading  # a Hub data set's card may add to it, once listed
+        self.reading = reading  # a data set's card may add to it, once listed
         self.commits = dict(commits or {})  # of the Hub repositories, once listed
         self._dataset = _as_dataset(data, reading.options.split)
         self._paths = [] if self._dataset is not None else _as_paths(data)
@@ -75,38 +75,46 @@ class Location:
             return self._list_files(answers)
 
     def _list_files(self, answers: Answers) -> Catalog:
-        options = self.reading.options
-        roots = [_root_of(path) for path in self._paths]
+        options, paths = self.reading.options, [path for given in self._paths for path in expanded(given)]
+        roots = [_root_of(path) for path in paths]
         _refuse_two_revisions(roots)
         stores: dict[str, Store] = {}
-        for path, root in zip(self._paths, roots, strict=True):
+        for path, root in zip(paths, roots, strict=True):
+            if _is_hub_dataset(path) and len(paths) > 1:
+                raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
             stores[root] = stores.get(root) or store_for(path, options, self.commits, answers)
             if _is_hub_dataset(path):
                 return self._hub_dataset(stores[root])
-            if options.config or (options.revision and scheme_of(path) != "hf"):
-                raise ConfigError(f"{self}: config and revision belong to hf://datasets/ORG/NAME. Remove them.")
+            if options.revision and scheme_of(path) != "hf":
+                raise ConfigError(f"{self}: revision belongs to hf://datasets/ORG/NAME. Remove it.")
 
-        def listed(i: int) -> Iterator[list[tuple[Store, Entry]]]:
+        def listed(i: int) -> Iterator[Listed]:
             store = stores[roots[i]]
             shared = scheme_of(roots[i]) in _SAME_FOR_ALL_RANKS - {"hf"}  # the Hub's store has the answers already
-            yield [
-                (store, entry) for entry in list_files(Answered(store, answers) if shared else store, self._paths[i])
-            ]
+            yield list_files(Answered(store, answers) if shared else store, paths[i])
 
         # Each URL costs a round trip, except on the Hub, where a folder is listed once.
         slow = len(roots) > 1 and all(scheme_of(root) not in {"file", "hf"} for root in stores)
-        files = [file for found in flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow) for file in found]
-        if options.split and not all(options.split in entry.path for _, entry in files):
-            raise ConfigError(f"{self}: split does not choose among plain files. Remove split, and name the files.")
-        return FileCatalog(files, self.reading)
+        listings = list(flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow))
+        self._apply_cards(listings)
+        files = [(stores[root], entry) for root, one in zip(roots, listings, strict=True) for entry in one.files]
+        return FileCatalog(files, self.reading, shared_folder([listing.folder for listing in listings]))
+
+    def _apply_cards(self, listings: list[Listed]) -> None:
+        if any(listing.card_options != listings[0].card_options for listing in listings):
+            raise ConfigError(
+                f"{self}: their cards read the files in different ways. Make each a source, and interleave."
+            )
+        if from_card := listings[0].card_options:
+            from streamdata.sources.folders.cards import completed
+
+            self.reading = self._given._replace(options=completed(self._given.options, dict(from_card), str(self)))
 
     def _hub_dataset(self, store: Store) -> Catalog:
         with importing.get():
             from streamdata.sources import hub_datasets
             from streamdata.sources.stores.hub import HubStore
 
-        if len(self._paths) > 1:
-            raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
         catalog, self.reading = hub_datasets.resolve(cast(HubStore, store), self._given)
         return catalog
 

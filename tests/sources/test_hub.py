@@ -126,7 +126,8 @@ def test_files_folders_and_patterns_below_a_data_set(hub, tmp_path):
     english = records["en", "test"] + records["en", "train"]
     assert list(sd.source(f"{repo.url}/en/train/*.jsonl")) == records["en", "train"]
     assert all("en%2Ftrain" in request.path for request in hub.front.log if request.lists)
-    assert list(sd.source(f"{repo.url}/en")) == list(sd.source(f"{repo.url}/en/**/*.jsonl")) == english
+    assert list(sd.source(f"{repo.url}/en")) == records["en", "train"]
+    assert list(sd.source(f"{repo.url}/en/**/*.jsonl")) == english
     assert list(sd.source([f"{repo.url}/en/test/part-00{n}.jsonl" for n in (0, 1)])) == english[:6]
     for missing in ("fr/*.jsonl", "en/nothing.jsonl"):
         with pytest.raises(sd.StorageError, match=r"no file matches|not found"):
@@ -231,7 +232,7 @@ def test_mistakes_are_named(hub, tmp_path):
         (repo.url, {"config": "fr"}, sd.ConfigError, r"'fr' not found.*'en'"),
         (repo.url, {"config": "en", "split": "tran"}, sd.ConfigError, "Did you mean 'train'"),
         (repo.url, {"revision": "v2"}, sd.StorageError, "revision 'v2' not found"),
-        (f"{repo.url}/en", {"config": "en"}, sd.ConfigError, "config and revision belong to"),
+        (f"{repo.url}/en", {"config": "en"}, sd.ConfigError, "has no card with configs"),
         ([repo.url, str(tmp_path)], {}, sd.ConfigError, "cannot be part of a list"),
         ("hf://datasets/org/absent", {}, sd.StorageError, "Check the name.*HF_TOKEN"),
         ("hf://datasets/org/absent", {"token": TOKEN}, sd.StorageError, "not found.*Check the name"),

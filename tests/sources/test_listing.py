@@ -44,12 +44,6 @@ def test_a_folder_passes_over_clutter_in_silence_and_over_other_files_with_a_war
     assert "make.py" in caplog.text
 
 
-def test_notes_beside_data_are_warned_of(tmp_path, caplog):
-    put(tree(tmp_path, "a.jsonl") / "notes.txt", "a note")
-    assert texts(tmp_path) == ["a.jsonl", "a note"]
-    assert "several formats are all read as data, such as a.jsonl and notes.txt" in caplog.text
-
-
 def test_a_file_that_misses_a_pattern_by_its_letter_case_is_warned_of(tmp_path, caplog):
     assert texts(tree(tmp_path, "a.jsonl", "b.JSONL") / "*.jsonl") == ["a.jsonl"]
     assert "letter case, such as b.JSONL" in caplog.text

@@ -77,8 +77,9 @@ def test_a_replaced_file_that_is_put_back_resumes(tmp_path):
 def test_remedies_for_paths(tmp_path, caplog):
     records = write_shards(tmp_path / "data/deep", 4)
     file = tmp_path / "data/deep/part-000.jsonl"
-    assert "Remove split, and name the files" in refusal(tmp_path, split="train")
+    assert "Remove them, or give the folder" in refusal(file, split="train")
     assert "Remove them" in refusal(file, config="en")
+    assert read(tmp_path, split="train") == records
     assert read(file) == records
     assert "** reaches into subfolders" in refusal(tmp_path / "*.jsonl")
     assert "as in a/**/*.json" in refusal(tmp_path / "da**/*.jsonl?x**")

@@ -36,8 +36,9 @@ def _read_file(path: str) -> Any:
         if file_system.isdir(inside):
             path, inside = f"{path.rstrip('/')}/{STATE_FILE}", f"{inside.rstrip('/')}/{STATE_FILE}"
         return json.loads(file_system.cat_file(inside))
-    except (OSError, ValueError) as error:
-        cause = "is not JSON" if isinstance(error, ValueError) else f"cannot be read ({error.strerror or error})"
+    except Exception as error:  # each file system has errors of its own, and they quote the URL
+        said = getattr(error, "strerror", None) or error
+        cause = "is not JSON" if isinstance(error, ValueError) else f"cannot be read ({said})"
         raise StateError(
             f"{redact(path)} {cause}. Give a file that holds json.dumps(loader.gather_state()), "
             "or a checkpoint folder of streamdata.Trainer."

@@ -8,6 +8,7 @@ import numpy as np
 
 from streamdata.core.ragged import Ids, Indices
 from streamdata.sources.options import SourceOptions
+from streamdata.sources.partitions import Partition
 
 PARCEL_BYTES = 1 << 18
 BARE_VALUE = ""  # the key under which an insertion file's bare string or list is delivered
@@ -93,6 +94,7 @@ class DataFile(ABC):
     weights: list[int]  # of its units, in proportion to their size
     signature: int = 0  # of its first bytes, to notice other content of the same size on resume
     may_be_parquet = False
+    partition: Partition | None = None  # what its folders say, which the catalog sets
 
     @abstractmethod
     def read(self, unit: int, need: Need) -> Iterator[Parcel]:

@@ -1,6 +1,6 @@
-"""What a source's options do to records of any format: reach into them, keep some columns, or take their ids."""
+"""What a source's options do to records of any format: reach into them, add or keep some columns, or take their ids."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,24 +22,38 @@ from streamdata.sources.formats.base import (
 from streamdata.sources.formats.json_stream import no_such_key, path_of
 from streamdata.sources.formats.json_values import not_an_object
 from streamdata.sources.formats.token_records import as_documents
+from streamdata.sources.partitions import Values
 
 __all__ = ["missing_column", "shape"]
 
 Decode = Callable[[Indices], Decoded]
 
 
-def shape(data_file: DataFile, unit: int, need: Need, reading: Reading) -> Iterator[Parcel]:
+def shape(data_file: DataFile, unit: int, need: Need, reading: Reading) -> Generator[Parcel, None, None]:
     options = reading.options
     path = path_of(options.records)
-    if options.filters and not data_file.may_be_parquet:
+    filters = data_file.partition.filters if data_file.partition else options.filters
+    # A benchmark is matched by all its columns, so it gets no further ones.
+    added = data_file.partition.values if data_file.partition and not options.reads_items else {}
+    if filters and not data_file.may_be_parquet:
         raise filters_need_parquet()
     columns = frozenset(path[:1] or options.columns or ()) or need.columns
+    if (
+        columns
+        and columns & added.keys()
+        and data_file.may_be_parquet
+        and (schema := data_file.schema(unit)) is not None
+    ):
+        columns -= added.keys() - set(schema.names)  # asking a table for a column that it lacks would fetch them all
     for read in data_file.read(unit, need._replace(columns=columns)):
         parcel = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
         if options.format == "tokens":
             parcel = parcel._replace(decode=partial(_take_ids, parcel.decode, reading))
-        elif options.columns:
-            parcel = parcel._replace(decode=partial(_keep_columns, parcel.decode, options.columns))
+        else:
+            if added:
+                parcel = parcel._replace(decode=partial(_add_columns, parcel.decode, added))
+            if options.columns:
+                parcel = parcel._replace(decode=partial(_keep_columns, parcel.decode, options.columns))
         yield parcel
 
 
@@ -74,6 +88,16 @@ def _values_at(value: Any, path: list[str]) -> Iterator[Any]:
             yield from _values_at(item[path[0]], path[1:])
         else:
             yield Fault("missing_column", no_such_key(path[0], list(item)))
+
+
+def _add_columns(decode: Decode, values: Values, wanted: Indices) -> Decoded:
+    """A record's own value wins."""
+    content, faults = decode(wanted)
+    records: list[Any] = list(content)
+    for position, record in enumerate(records):
+        if stands(faults.get(position)):
+            records[position] = record | {name: value for name, value in values.items() if name not in record}
+    return Decoded(records, faults)
 
 
 def _keep_columns(decode: Decode, columns: list[str], wanted: Indices) -> Decoded:

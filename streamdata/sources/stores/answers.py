@@ -53,3 +53,6 @@ class Answered(Store):
 
     def show(self, path: str) -> str:
         return self._store.show(path)
+
+    def name(self, path: str) -> str:
+        return self._store.name(path)

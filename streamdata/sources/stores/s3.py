@@ -146,7 +146,7 @@ class S3Store(Store):
                     yield Entry(root + file["Key"], file["Size"], self._version_of(file))
             if not page["IsTruncated"]:
                 return
-            request |= {marker: page[f"Next{marker}"] for marker in markers}
+            request.update({marker: page[f"Next{marker}"] for marker in markers})
 
     def fetch(self, file: Entry, start: int, stop: int) -> Iterator[bytes]:
         _, key, named_version = _address(file.path)
