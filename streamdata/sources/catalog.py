@@ -4,7 +4,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import compress
 
@@ -15,12 +14,12 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.per_process import PerProcess
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
-from streamdata.sources.formats.base import DataFile, Reading, UnreadableError
+from streamdata.sources.folders.partitioned import PartitionRoot, partitions_of, with_filters
+from streamdata.sources.formats.base import DataFile, Reading
 from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
-from streamdata.sources.partitions import Filters, Partition, filter_partitions, filters_of, partition_values
 from streamdata.sources.schema_nulls import SchemaNulls
 from streamdata.sources.spans import Span, announce
 from streamdata.sources.stores.base import Entry, Store
@@ -64,47 +63,13 @@ def _nothing_opened() -> tuple[threading.Lock, _Opened]:
     return threading.Lock(), OrderedDict()
 
 
-def _with_filters(reading: Reading, filters: Filters | None) -> Reading:
-    return reading._replace(options=reading.options.model_copy(update={"filters": filters}))
-
-
-def _partitions(files: Sequence[tuple[Store, Entry]], reading: Reading, folder: str) -> list[Partition | None]:
-    """For each file its partition, or None if the filters rule it out. Empty if there are no partitions."""
-    values = partition_values([store.name(entry.path)[len(folder) :] for store, entry in files])
-    filters = filters_of(reading.options)
-    tested = {test[0] for tests in filters for test in tests} & values[0].keys()
-    unfiltered: list[Partition | None] = [Partition(one, filters or None) for one in values] if values[0] else []
-    if not tested:
-        return unfiltered
-    try:
-        partitions = filter_partitions(values, filters, folder)
-    except ConfigError:
-        if tested <= _parquet_columns(*files[0], reading):
-            return unfiltered
-        raise
-    if tested <= _parquet_columns(*next(compress(files, partitions), files[0]), reading):
-        return unfiltered  # the files have these columns themselves, and their statistics do the skipping
-    if not any(partitions):
-        present = ", ".join(f"{key}={values[0][key]!r}" for key in sorted(tested))
-        raise ConfigError(f"{folder}: no partition passes the filters. One of them has {present}. Correct filters.")
-    return partitions
-
-
-def _parquet_columns(store: Store, entry: Entry, reading: Reading) -> set[str]:
-    if format_named(store.show(entry.path)) == "parquet":
-        with suppress(UnreadableError):  # for its reader to report
-            return set(
-                getattr(open_data_file(OpenFile(store, entry), _with_filters(reading, None)).schema(0), "names", ())
-            )
-    return set()
-
-
 class FileCatalog(Catalog):
-    def __init__(self, files: Sequence[tuple[Store, Entry]], reading: Reading, folder: str | None = None) -> None:
-        """The folders below `folder` may be partitions."""
+    def __init__(
+        self, files: Sequence[tuple[Store, Entry]], reading: Reading, root: PartitionRoot | None = None
+    ) -> None:
         sidecars = sidecars_among((entry.path for _, entry in files), reading.options)
         files = [file for file in files if file[1].path not in sidecars]
-        partitions = _partitions(files, reading, folder) if folder is not None else None
+        partitions = partitions_of(files, reading, root) if root else None
         if partitions:
             files = list(compress(files, partitions))
         self._files, self._reading = files, reading
@@ -137,7 +102,7 @@ class FileCatalog(Catalog):
         if not self._partitions:
             return open_data_file(file, self._reading)
         partition = self._partitions[part]
-        data_file = open_data_file(file, _with_filters(self._reading, partition.filters))
+        data_file = open_data_file(file, with_filters(self._reading, partition.filters))
         data_file.partition = partition
         return data_file
 

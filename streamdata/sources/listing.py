@@ -81,6 +81,7 @@ def store_for(path: str, options: SourceOptions, commits: dict[str, str], answer
 class Listed(NamedTuple):
     files: list[Entry]
     folder: str  # the one that was given, or in which the pattern starts or the file lies
+    text_columns: frozenset[str] = frozenset()
     card_options: Mapping[str, Any] = {}
 
 
@@ -97,7 +98,7 @@ def list_files(store: Store, path: str) -> Listed:
     pattern = bool(_WILDCARD.search(path)) and scheme_of(path) not in {"http", "https"} and VERSION_MARK not in path
     files: list[Entry] = []
     denied: DeniedError | None = None
-    start = path
+    start, text_columns = path, frozenset[str]()
     if "*" not in path or not pattern:  # `data[1].jsonl` is more often a name than a pattern
         try:
             entry = store.stat(path)
@@ -113,11 +114,12 @@ def list_files(store: Store, path: str) -> Listed:
         files = list(filter(None, [store.stat(f"{path}.bin")]))
     if not files and pattern:
         start = _literal_prefix(store, path)
-        files = _matching(store, path, start)
+        matches = _matching(store, path, start)
+        files, text_columns = list(matches.files.values()), matches.text_columns
     if not files:
         raise denied or _nothing_at(store, path, pattern)
     _refuse_split_and_config(store, path, files)
-    return _checked(store, Listed(sorted(files), store.name(start).rpartition("/")[0] + "/"))
+    return _checked(store, Listed(sorted(files), store.name(start).rpartition("/")[0] + "/", text_columns))
 
 
 def _refuse_split_and_config(store: Store, path: str, files: list[Entry]) -> None:
@@ -145,7 +147,7 @@ def _report_empty(store: Store, paths: list[str]) -> None:
         warn(f"{len(paths)} file(s) are empty, such as {store.show(paths[0])}.")
 
 
-def _matching(store: Store, pattern: str, prefix: str) -> list[Entry]:
+def _matching(store: Store, pattern: str, prefix: str) -> Folder:
     rest = re.sub(r"\*\*(?=[^/])", "**/*", pattern[len(prefix) :])
     stem = prefix.rpartition("/")[2]
     try:
@@ -160,10 +162,10 @@ def _matching(store: Store, pattern: str, prefix: str) -> list[Entry]:
         for entry in store.walk(prefix, None if "**" in rest else rest.count("/") + 1)
         if alike(name := entry.path[start:]) and (shows_hidden or "/." not in f"/{name}")
     }
-    found = without_outdated(Folder(store, prefix[:start], _without_clutter(found) if rest.endswith("*") else found))
+    found = _without_clutter(found) if rest.endswith("*") else found
     if others := sorted(name for name in found if not exact.match(name)):
         warn(f"{store.show(pattern)}: passing over {len(others)} file(s) for their letter case, such as {others[0]}.")
-    return [entry for name, entry in found.items() if exact.match(name)]
+    return without_outdated(Folder(store, prefix[:start], {name: found[name] for name in filter(exact.match, found)}))
 
 
 def _without_clutter(files: Files) -> Files:
@@ -190,7 +192,8 @@ def _in_folder(store: Store, path: str) -> Listed:
         return Listed(_saved_to_disk(folder), store.name(path))
     if "_INCOMPLETE" in folder.files:
         raise StorageError(f"{store.show(path)} holds an export that did not finish. Run it again with --overwrite.")
-    files = _without_clutter(current_files(folder))
+    folder = current_files(folder)
+    files = _without_clutter(folder.files)
     files = {name: files[name] for name in sorted(files.keys() - sidecars_among(files, store.options))}
     if not (data := _named_as_data(files, store.options)):
         return Listed([], path)
@@ -204,7 +207,7 @@ def _in_folder(store: Store, path: str) -> Listed:
     chosen = without_notes(folder._replace(files=chosen), is_data_set=choice.is_data_set)
     # A part comes in the order that `datasets` gives it. The whole is sorted, as its states expect.
     entries = sorted(chosen.values()) if chosen.keys() == data.keys() else chosen.values()
-    return Listed(list(entries), store.name(path), choice.card_options)
+    return Listed(list(entries), store.name(path), folder.text_columns, choice.card_options)
 
 
 def _named_as_data(files: Files, options: SourceOptions) -> Files:

@@ -14,6 +14,7 @@ from streamdata.core.per_process import importing
 from streamdata.core.redaction import redact
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
+from streamdata.sources.folders.partitioned import PartitionRoot
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.job_listing import answers_in_job
 from streamdata.sources.listing import Listed, absolute, expanded, list_files, scheme_of, shared_folder, store_for
@@ -98,7 +99,9 @@ class Location:
         listings = list(flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow))
         self._apply_cards(listings)
         files = [(stores[root], entry) for root, one in zip(roots, listings, strict=True) for entry in one.files]
-        return FileCatalog(files, self.reading, shared_folder([listing.folder for listing in listings]))
+        top = shared_folder([listing.folder for listing in listings])
+        text_columns = {name for listing in listings for name in listing.text_columns}
+        return FileCatalog(files, self.reading, PartitionRoot(top, text_columns))
 
     def _apply_cards(self, listings: list[Listed]) -> None:
         if any(listing.card_options != listings[0].card_options for listing in listings):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -27,7 +27,7 @@ def written_in(name: str) -> dict[str, str]:
     return {unquote(key): unquote(value) for key, equals, value in pairs if key and equals}
 
 
-def partition_values(names: Sequence[str]) -> list[Values]:
+def partition_values(names: Sequence[str], text_columns: Collection[str]) -> list[Values]:
     """As in pyarrow, a column holds numbers if all its values fit 32 bits, and null for a file that lacks it."""
     folders = [name[: name.rfind("/") + 1] for name in names]
     written = {folder: written_in(folder) for folder in dict.fromkeys(folders)}
@@ -39,7 +39,7 @@ def partition_values(names: Sequence[str]) -> list[Values]:
     for key, texts in columns.items():
         numeric = all(_INTEGER.fullmatch(text) and -(2**31) <= int(text) < 2**31 for text in texts.values())
         for folder, text in texts.items():
-            typed[folder][key] = int(text) if numeric else text
+            typed[folder][key] = int(text) if numeric and key not in text_columns else text
     return [typed[folder] for folder in folders]
 
 

@@ -63,8 +63,8 @@ def test_nothing_to_read_is_an_error(tmp_path):
     assert "Did you mean 'train.jsonl'" in refusal(tmp_path / "trian.jsonl")
     assert "holds no data files" in refusal(tmp_path / "empty")
     assert "listed 2 times" in refusal([tmp_path, tmp_path / "train.jsonl"])
-    (tmp_path / "gone.jsonl").symlink_to("nowhere")
-    assert "gone.jsonl is a link" in refusal(tmp_path)
+    (tmp_path / "train-2.jsonl").symlink_to("nowhere")
+    assert "train-2.jsonl is a link" in refusal(tmp_path)
 
 
 def test_a_mirror_is_the_same_data_and_other_content_is_not(tmp_path):

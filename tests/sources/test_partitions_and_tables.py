@@ -145,6 +145,12 @@ def test_a_partitioned_delta_table_from_its_checkpoint(tmp_path):
     assert read(tmp_path / "lang=en") == read(tmp_path / "lang=en/*") == [{"id": 2}]
 
 
+def test_a_delta_tables_schema_keeps_digits_as_text(tmp_path):
+    table, fields = Delta(tmp_path), [{"name": "code", "type": "string"}, {"name": "year", "type": "integer"}]
+    table.commit({"metaData": {"schemaString": json.dumps({"fields": fields})}}, table.add(1, code="007", year="2024"))
+    assert read(tmp_path) == read(tmp_path / "**/*.parquet") == [{"id": 1, "code": "007", "year": 2024}]
+
+
 @pytest.mark.parametrize(
     ("action", "cause"),
     [

@@ -43,7 +43,7 @@ def chosen_config(card: dict[str, Any], name: str | None, place: str) -> dict[st
         raise ConfigError(f"{place} has several configs. Set config to one of: {', '.join(by_name)}.")
     if name not in by_name:
         raise ConfigError(f"{place} has no config '{name}'. {did_you_mean(name, by_name)}")
-    return by_name[name]
+    return dict(by_name[name])
 
 
 def builder_config(settings: Mapping[str, Any], file_name: str) -> tuple[str, Any]:

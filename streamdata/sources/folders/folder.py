@@ -11,6 +11,7 @@ class Folder(NamedTuple):
     store: Store
     path: str  # ends in a slash
     files: Files
+    text_columns: frozenset[str] = frozenset()  # by the schemas of its Delta tables
 
     @property
     def shown(self) -> str:

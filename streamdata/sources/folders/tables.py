@@ -32,26 +32,27 @@ _COPY_IT = "Write its rows to plain Parquet files with the table's own tools, an
 Action = dict[str, Any]
 
 
-def current_files(folder: Folder) -> Files:
+def current_files(folder: Folder) -> Folder:
     """All files, but of each Delta table among them only those of its newest version."""
     for kind, sign in _OTHER_TABLES.items():
         if any(map(re.compile(sign).search, folder.files)):
             raise DataError(f"{folder.shown} holds {kind} table, whose files may hold deleted rows. {_COPY_IT}")
-    files = folder.files
+    files, text_columns = folder.files, folder.text_columns
     if not (roots := {in_log[1] for in_log in map(_IN_A_LOG.match, files) if in_log}):
-        return without_outdated(folder) if written_in(folder.path) else files
+        return without_outdated(folder) if written_in(folder.path) else folder
     for root in roots:
         inside = {name.removeprefix(root): entry for name, entry in files.items() if name.startswith(root)}
-        current = _newest_version(table := Folder(folder.store, folder.path + root, inside))
+        current, strings = _newest_version(table := Folder(folder.store, folder.path + root, inside))
+        text_columns |= strings
         if missing := sorted(current - inside.keys()):
             raise MissingError(f"{table.shown}: the Delta table's file {missing[0]} is missing. Copy the whole table.")
         files = {name: e for name, e in files.items() if not name.startswith(root) or name[len(root) :] in current}
-    return files
+    return folder._replace(files=files, text_columns=text_columns)
 
 
-def without_outdated(part: Folder) -> Files:
+def without_outdated(part: Folder) -> Folder:
     """For files that were found without their table's log, as by a pattern or in one partition's folder."""
-    store, by_root = part.store, defaultdict(list)
+    store, by_root, text_columns = part.store, defaultdict(list), part.text_columns
     for name, entry in part.files.items():
         # Looking for a log costs a request, and every writer of Delta puts a UUID in its files' names.
         if name.endswith(".parquet") and (not store.remote or _UUID.search(name)):
@@ -63,12 +64,16 @@ def without_outdated(part: Folder) -> Files:
         with suppress(DeniedError, MissingError):
             log = {entry.path.removeprefix(root): entry for entry in store.walk(root + _LOG, 1)}
         if log:
-            current = _newest_version(Folder(store, root, log))
+            current, strings = _newest_version(Folder(store, root, log))
+            text_columns |= strings
             outdated |= {name for name in names if part.files[name].path.removeprefix(root) not in current}
-    return {name: entry for name, entry in part.files.items() if name not in outdated}
+    files = {name: entry for name, entry in part.files.items() if name not in outdated}
+    return part._replace(files=files, text_columns=text_columns)
 
 
-def _newest_version(table: Folder) -> set[str]:
+def _newest_version(table: Folder) -> tuple[set[str], set[str]]:
+    """Its files, and its columns of text."""
+    text_columns: set[str] = set()
     added: dict[str, Action] = {}
     latest: dict[str, Action] = {"protocol": {}, "metaData": {}}
     for name in _log_to_replay(table):
@@ -80,12 +85,14 @@ def _newest_version(table: Folder) -> set[str]:
                 if new := action.get("add"):
                     added[unquote(new["path"])] = new
                 latest |= {kind: action[kind] for kind in latest if action.get(kind)}
+            fields = json.loads(latest["metaData"].get("schemaString") or "{}").get("fields", ())
+            text_columns = {field["name"] for field in fields if field["type"] == "string"}
         except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
             cause = f"this part of the Delta log is damaged ({first_line(error)})"
             raise DataError(f"{table.shown}/{name}: {cause}. Copy the table again.") from None
     if feature := next(_unreadable_features(latest["protocol"], latest["metaData"], added), None):
         raise DataError(f"{table.shown} is a Delta table with {feature}, which cannot be read here. {_COPY_IT}")
-    return set(added)
+    return set(added), text_columns
 
 
 def _log_to_replay(table: Folder) -> list[str]:
