@@ -13,11 +13,11 @@ import fsspec
 import yaml
 from datasets.data_files import get_data_patterns, sanitize_patterns
 from datasets.load import dataset_module_factory, get_dataset_builder_class
+from huggingface_hub import DatasetCard
 
 from streamdata.core.errors import ConfigError, StreamDataError
 from streamdata.core.redaction import without_secrets
 from streamdata.sources.files import OpenFile, Seekable
-from streamdata.sources.folders.cards import parse_card
 from streamdata.sources.stores.hub import HubStore
 
 CARD_FILES = ("README.md", ".huggingface.yaml", "dataset_infos.json")
@@ -81,7 +81,8 @@ def builder_for(store: HubStore) -> tuple[Any, dict[str, list[str]]]:
 def _build(store: HubStore, base: str, folder: str) -> Any:
     """`datasets` reads a card only from disk or from the Hub, so a copy goes in `folder`."""
     readme, header, infos = map(store.small_file, CARD_FILES)
-    card = parse_card(readme, header)
+    card = DatasetCard(readme.decode()).data.to_dict() if readme else {}  # type: ignore[no-untyped-call]
+    card |= yaml.safe_load(header or b"") or {}
     configs = card.get("configs") or [{}]
     # The first config decides the format of all.
     first = sanitize_patterns(configs[0]["data_files"]) if "data_files" in configs[0] else get_data_patterns(base)

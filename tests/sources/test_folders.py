@@ -149,7 +149,8 @@ def test_a_setting_that_only_datasets_knows_has_a_remedy_that_works(tmp_path):
 def test_cards_as_they_are_saved_and_partly_downloaded(tmp_path):
     readme = (tree(tmp_path, "sample/a.jsonl other.jsonl", TWO_CONFIGS) / "README.md").read_text()
     assert "set config to one that is here" in refusal(tmp_path)
-    for saved in (readme, "\ufeff" + readme.replace("\n", "\r\n"), readme.encode() + b"caf\xe9"):
+    line_ends = (readme.replace("\n", end) for end in ("\r\n", "\r", "  \n"))
+    for saved in (*line_ends, "\ufeff" + readme, readme.encode("utf-16"), readme.encode() + b"caf\xe9"):
         put(tmp_path / "README.md", saved)
         assert texts(tmp_path, config="sample") == ["sample/a.jsonl"]
     put(tmp_path / "README.md", "No configs here.\n\n---\n")

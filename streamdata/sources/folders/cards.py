@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-import yaml
 from datasets.utils.metadata import MetadataConfigs
-from huggingface_hub import DatasetCard, DatasetCardData
+from huggingface_hub import DatasetCardData
 
 from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.sources.formats.names import format_named
@@ -23,12 +22,6 @@ _TRANSLATED = {
 }
 _WITHOUT_EFFECT = {"name", "version", "data_dir", "data_files", "description", "features", "batch_size", "chunksize"}
 _BUILDERS = {"jsonl": "json", "tsv": "csv", **{name: name for name in _TRANSLATED}}  # by format
-
-
-def parse_card(readme: bytes | None, header: bytes | None) -> dict[str, Any]:
-    """The front matter of README.md, and over it .huggingface.yaml."""
-    card: dict[str, Any] = DatasetCard((readme or b"").decode("utf-8-sig", "replace")).data.to_dict() if readme else {}  # type: ignore[no-untyped-call]
-    return card | (yaml.safe_load(header or b"") or {})
 
 
 def chosen_config(card: dict[str, Any], name: str | None, place: str) -> dict[str, Any] | None:

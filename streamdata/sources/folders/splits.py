@@ -6,11 +6,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import yaml
+
 from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean, first_line
 from streamdata.core.log import warn
 from streamdata.core.per_process import importing
 from streamdata.sources.folders.folder import Folder
+from streamdata.sources.formats.encodings import encoding_of
 from streamdata.sources.formats.names import format_named
+from streamdata.sources.options import SourceOptions
 from streamdata.sources.partitions import written_in
 from streamdata.sources.stores.retry import MissingError
 
@@ -23,7 +27,7 @@ _SPLIT_WORDS = {
 }
 # Importing `datasets` takes seconds, so it is asked only where one of its rules may apply.
 _MAY_NAME_A_SPLIT = re.compile(rf"(?<![a-zA-Z])({'|'.join(_SPLIT_WORDS.values())})(?![a-zA-Z])|^data/.*-\d{{5}}-of-")
-_FRONT_MATTER = re.compile(rb"(\xef\xbb\xbf)?\s*---\s.*?\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*(\n.*?)\n---", re.DOTALL)
 _BY_PATTERN = "name the files with a pattern, without config and split"
 
 
@@ -40,12 +44,13 @@ def choose_split(folder: Folder, names: Collection[str], data: Collection[str]) 
     split = options.split or (ALL if options.reads_items else None)
     if split == ALL and not options.config and options.reads_items:
         return Choice(list(data), False, {})
-    front_matter, header = _FRONT_MATTER.match(folder.read("README.md")), folder.read(".huggingface.yaml")
-    if (front_matter and b"configs" in front_matter[0]) or b"configs" in header:
+    front_matter = _FRONT_MATTER.match(_text_of(folder, "README.md"))
+    blocks = [front_matter[1] if front_matter else "", _text_of(folder, ".huggingface.yaml")]
+    if any("configs" in block for block in blocks):
         with importing.get():
             from streamdata.sources.folders import cards
         with _blaming_the_layout(folder):
-            card = cards.parse_card(front_matter and front_matter[0] + b"\n", header)
+            card = {key: value for block in blocks for key, value in (yaml.safe_load(block) or {}).items()}
             if (config := cards.chosen_config(card, options.config, folder.shown)) is not None:
                 return _of_config(folder, config, split, names, data)
     if options.config not in {None, "default"}:
@@ -63,6 +68,12 @@ def is_named_as(path: str, split: str) -> bool:
         if named := [name for name, word in words.items() if re.search(rf"(?<![a-zA-Z])({word})(?![a-zA-Z])", part)]:
             return split in named
     return False
+
+
+def _text_of(folder: Folder, name: str) -> str:
+    data = folder.read(name)
+    text = data.decode(encoding_of(data, SourceOptions()), "replace").removeprefix("\ufeff")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 @contextmanager
