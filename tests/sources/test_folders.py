@@ -76,7 +76,7 @@ def test_splits_of_token_shards(tmp_path):
         np.save(tmp_path / "folders" / name, np.array(ids, "<u2"))
         put(tmp_path / "names" / f"web_{name.replace('/', '_')[:-3]}bin", np.array(ids, "<u2").tobytes())
     for folder in ("folders", "names"):
-        for split, expected in [(None, [[1, 2], [3, 4]]), ("validation", [[5, 6]])]:
+        for split, expected in [(None, [[1, 2], [3, 4]]), ("validation", [[5, 6]]), ("val", [[5, 6]])]:
             rows = sd.source(tmp_path / folder, format="tokens", dtype="uint16", split=split).pack(2)
             assert [row["input_ids"].tolist() for row in rows] == expected
 

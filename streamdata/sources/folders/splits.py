@@ -120,6 +120,8 @@ def _of_split(folder: Folder, splits: dict[str, list[str]], split: str | None, d
             f"{folder.shown}: by its name {splits[first][0]} is of the split '{first}', but {len(strays)} file(s) are "
             f"of none, such as {strays[0]}. Set split to '{ALL}' for every file, or to '{first}' for just that split."
         )
+    if split not in splits:  # the folder `val` is the split `validation`
+        split = next((name for name in splits if split in _SPLIT_WORDS.get(name, "").split("|")), split)
     chosen = splits[_existing(folder, splits, split)]
     if strays:
         warn(

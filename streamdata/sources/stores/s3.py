@@ -65,15 +65,16 @@ class _Address(NamedTuple):
 
 @cache
 def _address_parser() -> Any:
-    return s3fs.S3FileSystem(anon=True, version_aware=True, skip_instance_cache=True)  # it never connects
+    return s3fs.S3FileSystem(anon=True, skip_instance_cache=True)  # it never connects
 
 
 def _address(path: str) -> _Address:
     inside = path.partition("://")[2]
-    bucket, key, version_id = _address_parser().split_path(inside)
+    bucket = _address_parser().split_path(inside)[0]  # its key may gain or lose a last slash
     if "@" in bucket or re.match(r"[A-Z0-9]{16,}:", bucket):
         raise ConfigError("An S3 address holds credentials. Move them to the environment or to storage_options.")
-    return _Address(bucket, "" if inside == f"{bucket}/" else key, version_id)
+    key, _, version_id = inside[len(bucket) + 1 :].partition(VERSION_MARK)
+    return _Address(bucket, key, version_id or None)
 
 
 def _object(key: str, version_id: str | None) -> dict[str, str]:
