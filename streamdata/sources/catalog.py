@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import xxhash
@@ -13,6 +14,7 @@ from streamdata.core.errors import ConfigError
 from streamdata.core.per_process import PerProcess
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
+from streamdata.sources.folders.partitioned import PartitionRoot, partitions_of, with_filters
 from streamdata.sources.formats.base import DataFile, Reading
 from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import format_named
@@ -71,10 +73,16 @@ def _nothing_opened() -> tuple[threading.Lock, _Opened]:
 
 
 class FileCatalog(Catalog):
-    def __init__(self, files: Sequence[tuple[Store, Entry]], reading: Reading) -> None:
+    def __init__(
+        self, files: Sequence[tuple[Store, Entry]], reading: Reading, root: PartitionRoot | None = None
+    ) -> None:
         sidecars = sidecars_among((entry.path for _, entry in files), reading.options)
         files = [file for file in files if file[1].path not in sidecars]
+        partitions = partitions_of(files, reading, root) if root else None
+        if partitions:
+            files = list(compress(files, partitions))
         self._files, self._reading = files, reading
+        self._partitions = list(filter(None, partitions or ()))
         self._names = names_below_root([store.name(entry.path) for store, entry in files])
         self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)
         tiny = len(files) <= _OPEN_FILES and self.sizes.sum() <= SMALL_FILE_BYTES
@@ -95,8 +103,17 @@ class FileCatalog(Catalog):
                 opened.popitem(last=False)
         with lock:
             if not slot:
-                slot.append(open_data_file(OpenFile(*self._files[part]), self._reading))
+                slot.append(self._open(part))
             return slot[0]
+
+    def _open(self, part: int) -> DataFile:
+        file = OpenFile(*self._files[part])
+        if not self._partitions:
+            return open_data_file(file, self._reading)
+        partition = self._partitions[part]
+        data_file = open_data_file(file, with_filters(self._reading, partition.filters))
+        data_file.partition = partition
+        return data_file
 
     def expect(self, part: int, start: float, stop: float) -> Span | None:
         store, entry = self._files[part]

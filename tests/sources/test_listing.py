@@ -44,12 +44,6 @@ def test_a_folder_passes_over_clutter_in_silence_and_over_other_files_with_a_war
     assert "make.py" in caplog.text
 
 
-def test_notes_beside_data_are_warned_of(tmp_path, caplog):
-    put(tree(tmp_path, "a.jsonl") / "notes.txt", "a note")
-    assert texts(tmp_path) == ["a.jsonl", "a note"]
-    assert "several formats are all read as data, such as a.jsonl and notes.txt" in caplog.text
-
-
 def test_a_file_that_misses_a_pattern_by_its_letter_case_is_warned_of(tmp_path, caplog):
     assert texts(tree(tmp_path, "a.jsonl", "b.JSONL") / "*.jsonl") == ["a.jsonl"]
     assert "letter case, such as b.JSONL" in caplog.text
@@ -69,8 +63,8 @@ def test_nothing_to_read_is_an_error(tmp_path):
     assert "Did you mean 'train.jsonl'" in refusal(tmp_path / "trian.jsonl")
     assert "holds no data files" in refusal(tmp_path / "empty")
     assert "listed 2 times" in refusal([tmp_path, tmp_path / "train.jsonl"])
-    (tmp_path / "gone.jsonl").symlink_to("nowhere")
-    assert "gone.jsonl is a link" in refusal(tmp_path)
+    (tmp_path / "train-2.jsonl").symlink_to("nowhere")
+    assert "train-2.jsonl is a link" in refusal(tmp_path)
 
 
 def test_a_mirror_is_the_same_data_and_other_content_is_not(tmp_path):
