@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamdata.core.chunks import Tags
+from streamdata.core.chunks import Record, Tags
 from streamdata.core.faults import Faults
 from streamdata.core.keyed import POINTS, golden_points, make_key
 from streamdata.core.log import Notices
@@ -42,6 +42,9 @@ class Origin(Protocol):
 
     def as_written(self, tag: np.void, value: Any) -> Any:
         """A value of the record with this tag, without the nulls that a table's schema filled in."""
+
+    def as_in_file(self, tag: np.void, record: Record) -> Record:
+        """The record with this tag, without the columns that the names of its folders have added."""
 
 
 @dataclass(frozen=True, kw_only=True)

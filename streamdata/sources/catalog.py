@@ -35,6 +35,7 @@ class Catalog(ABC):
     sizes: Indices
     remote = False  # whether reads are slow enough to be worth starting ahead
     sized = True
+    partitioned = False  # whether its folders' names add columns
 
     @abstractmethod
     def open(self, part: int) -> DataFile: ...
@@ -83,6 +84,7 @@ class FileCatalog(Catalog):
             files = list(compress(files, partitions))
         self._files, self._reading = files, reading
         self._partitions = list(filter(None, partitions or ()))
+        self.partitioned = bool(self._partitions)
         self._names = names_below_root([store.name(entry.path) for store, entry in files])
         self.sizes = np.array([entry.size for _, entry in files], dtype=np.int64)
         tiny = len(files) <= _OPEN_FILES and self.sizes.sum() <= SMALL_FILE_BYTES

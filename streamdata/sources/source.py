@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from streamdata.core.chunks import Items, Tags
+from streamdata.core.chunks import Items, Record, Tags
 from streamdata.core.cursor import Saved, Scope
 from streamdata.core.edition import FIRST, Edition
 from streamdata.core.lane import Lane
@@ -125,6 +125,14 @@ class Source(Stage[Items, None]):
 
     def as_written(self, tag: np.void, value: Any) -> Any:
         return self.location.catalog.schema_nulls.removed(value, tag)
+
+    def as_in_file(self, tag: np.void, record: Record) -> Record:
+        if not self.location.catalog.partitioned:
+            return record
+        data_file = self.location.catalog.open(int(tag["file"]))
+        added = data_file.partition.values if data_file.partition else {}
+        stored = getattr(data_file.may_be_parquet and data_file.schema(int(tag["unit"])), "names", ())
+        return {k: v for k, v in record.items() if k not in added or v is not added[k] or k in stored}
 
     @cached_property
     def listing(self) -> Listing:

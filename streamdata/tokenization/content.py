@@ -5,21 +5,27 @@ from contextlib import suppress
 from typing import Any
 
 from streamdata.core.chunks import Record
+from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.tokenization.chat_template import GEMMA_START
-from streamdata.tokenization.conversations import holds_turns, read_conversation, turns_or_text
-from streamdata.tokenization.pairs import read_pair
+from streamdata.tokenization.conversations import (
+    ANSWER_COLUMNS,
+    HISTORY_COLUMNS,
+    WHOLE_COLUMNS,
+    holds_turns,
+    read_conversation,
+    turns_or_text,
+)
+from streamdata.tokenization.pairs import read_pair, with_both_sides
 from streamdata.tokenization.turns import AsWritten, BadConversationError, Turn
 
-_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 _TEXT_COLUMNS = ("text", "content")
-_ANSWER_COLUMNS = ("completion", "chosen")
-_LAST_RESORTS = ("prompt", "history")
-CONTENT_COLUMNS = (*_CONVERSATION_COLUMNS, *_ANSWER_COLUMNS, *_TEXT_COLUMNS, *_LAST_RESORTS)
+_LAST_RESORTS = ("prompt", *HISTORY_COLUMNS)
+_CONTENT_COLUMNS = (*WHOLE_COLUMNS, BARE_VALUE, *ANSWER_COLUMNS, *_TEXT_COLUMNS, *_LAST_RESORTS)
 
 
 def content_of(record: Record, as_written: AsWritten) -> str | None:
     """The text, or all of a conversation that comes before its last answer. None if no known column holds either."""
-    column = next((name for name in CONTENT_COLUMNS if record.get(name) not in (None, [])), None)
+    column = next((name for name in _CONTENT_COLUMNS if record.get(name) not in (None, [])), None)
     if column is None:
         return None
     value = record[column]
@@ -40,10 +46,10 @@ def as_text(value: Any, as_written: AsWritten) -> str:
 
 
 def _turns_in(record: Record, column: str, as_written: AsWritten) -> list[Turn]:
-    if record.get("chosen") is None:
+    if (pair := with_both_sides(record, as_written)).get("chosen") is None:
         named = column if column in _TEXT_COLUMNS else None
         return read_conversation(record, named, as_written).turns
-    prompt = read_pair(record, as_written, as_turns=False)[0]
+    prompt = read_pair(pair, as_written, as_turns=False)[0]
     return [Turn("user", prompt, {})] if isinstance(prompt, str) else prompt.turns
 
 

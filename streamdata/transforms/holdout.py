@@ -9,7 +9,7 @@ import xxhash
 from pydantic import Field
 
 from streamdata.core.chaining import transform
-from streamdata.core.chunks import Record, Records
+from streamdata.core.chunks import Records
 from streamdata.core.cursor import Scope
 from streamdata.core.edition import FIRST, Edition, HoldoutRule
 from streamdata.core.errors import ConfigError
@@ -79,18 +79,15 @@ class Holdout(PerItem[Records, Records]):
             )
             return None
         if self.rule == "record":
-            return _as_stored(record, column)
+            column = column or next((name for name in _RECORD_COLUMNS if record.get(name) is not None), None)
+            tag = chunk.tags[position]
+            value = record[column] if column else scope.lane.origins[int(tag["source"])].as_in_file(tag, record)
+            return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
         without_nulls = as_written(chunk, position, scope)
         text = as_text(record[column], without_nulls) if column else content_of(record, without_nulls)
         if text is None:
             scope.reject(chunk.tags[position], "missing_column", missing_column("text", record, _NAME_THE_COLUMN))
         return text
-
-
-def _as_stored(record: Record, column: str | None) -> str:
-    column = column or next((name for name in _RECORD_COLUMNS if record.get(name) is not None), None)
-    content = record if column is None else record[column]
-    return content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=str)
 
 
 def _is_redrawn(stage: Holdout) -> bool:
