@@ -20,12 +20,12 @@ from streamdata.runtime.program.compiling import sources_in
 from streamdata.runtime.program.length import Epochs, Steps, Tail
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.continuing import continuation_of
-from streamdata.sources.formats.base import Reading
 from streamdata.sources.items import locate_items
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.source import Source
 from streamdata.tokenization.load import load_tokenizer
+from streamdata.tokenization.stored_ids import reading_with
 from streamdata.transforms import (
     chat,
     decontaminate,
@@ -74,8 +74,7 @@ class Pipeline:
         if given is not None and checked.format != "tokens":
             raise OptionError("source", [(("tokenizer",), "this is for format: tokens. For text, use tokenize.")])
         tokenizer = None if given is None else load_tokenizer(given)
-        reading = Reading(checked, tokenizer.eos_id, tokenizer.vocab_size) if tokenizer else Reading(checked)
-        return cls(Run(Source(Location(data, reading), tokenizer, label)))
+        return cls(Run(Source(Location(data, reading_with(checked, tokenizer)), tokenizer, label)))
 
     @classmethod
     def _from_inputs(cls, inputs: Mapping[str, "Pipeline"], options: Mapping[str, Any]) -> Self:

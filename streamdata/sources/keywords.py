@@ -13,12 +13,14 @@ class ReadingKeywords(TypedDict, total=False):
     columns: Sequence[str] | None
     filters: Sequence[Sequence[Any]] | None
     sample_by: Literal["line", "paragraph", "file"]
+    separator: int | str | None
     encoding: str | None
     delimiter: str | None
     quoting: bool
     skip_rows: int
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
     column: str | None
+    prefix: int | str | None
     config: str | None
     split: str | None
     revision: str | None

@@ -13,6 +13,7 @@ from streamdata.core.errors import ConfigError, DataError, StorageError, did_you
 from streamdata.core.log import warn
 from streamdata.core.per_process import importing
 from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter, mixed_formats
+from streamdata.sources.formats.shard_indexes import require_indexed_shards
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.answers import Answers
@@ -157,7 +158,9 @@ def _in_folder(store: Store, folder: str) -> list[Entry]:
         return [entry for name, entry in files.items() if re.fullmatch(r"data-\d+-of-\d+\.arrow|dataset\.arrow", name)]
     if "_INCOMPLETE" in files:
         raise StorageError(f"{store.show(folder)} holds an export that did not finish. Run it again with --overwrite.")
+    require_indexed_shards(store, files)
     kept = _without_clutter(files)
+    kept = {name: kept[name] for name in kept.keys() - sidecars_among(kept, store.options)}
     data = {name: entry for name, entry in kept.items() if format_named(name) or "." not in posixpath.basename(name)}
     if store.options.format == "tokens":
         data = {name: entry for name, entry in kept.items() if format_named(name) == "tokens"} or data

@@ -3,12 +3,12 @@
 import codecs
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictInt, field_validator, model_validator
 
 from streamdata.core.options import TEXT_COLUMN_ADVICE, Options
 from streamdata.core.stage import Kind
 
-Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "xml", "tokens"]
+Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "mds", "xml", "tokens"]
 ParquetFilter = tuple[str, str, Any]
 
 # These change how the bytes are fetched or when a run gives up, never which records come.
@@ -21,12 +21,15 @@ class SourceOptions(Options):
 
     format: Format | None = Field(None, description="Found from each file's content and name if left out.")
     records: str | None = Field(None, min_length=1, description="Dotted path to the records in nested JSON.")
-    members: str | None = Field(None, description="Which members of a ZIP to read, as a glob; after !, which not.")
+    members: str | None = Field(None, description="Which members of an archive to read; after !, which not.")
     columns: list[str] | None = Field(None, min_length=1, description="Keep only these columns.")
     filters: list[ParquetFilter] | list[list[ParquetFilter]] | None = Field(
         None, description="Parquet rows to keep, in pyarrow's form. Row groups without a match are not fetched."
     )
     sample_by: Literal["line", "paragraph", "file"] = Field("line", description="What a record of plain text is.")
+    separator: StrictInt | str | None = Field(
+        None, description="What parts the documents of plain text, or the token that ends each document of ids."
+    )
     encoding: str | None = Field(None, description="Needed only for text that is not UTF-8, UTF-16 or UTF-32.")
     delimiter: str | None = Field(None, min_length=1, max_length=1, description="Of CSV; found if left out.")
     quoting: bool = Field(True, description="Whether double quotes enclose values in CSV and TSV, or are just text.")
@@ -36,6 +39,7 @@ class SourceOptions(Options):
         None, description="Of ids without a header or an index, or stored as bytes (little-endian)."
     )
     column: str | None = Field(None, description="The column of ids, for format: tokens. Default: input_ids.")
+    prefix: StrictInt | str | None = Field(None, description="The token that opens each document of ids.")
 
     config: str | None = Field(None, description="Of a Hub data set.", coerce_numbers_to_str=True)
     split: str | None = Field(None, description="Of a Hub data set or a save_to_disk folder. Default: train.")
@@ -71,6 +75,22 @@ class SourceOptions(Options):
         if self.format != "tokens" and (self.dtype or self.column):
             raise ValueError(f"dtype and column describe token shards, with format: tokens. {TEXT_COLUMN_ADVICE}")
         return self
+
+    @model_validator(mode="after")
+    def _one_way_to_part_documents(self) -> Self:
+        if self.prefix is not None and (self.format != "tokens" or self.separator is not None):
+            raise ValueError("prefix goes with format: tokens, in place of separator")
+        if self.separator is not None and self.format != "tokens":
+            if self.format not in {None, "text"} or self.sample_by != "line":
+                raise ValueError("separator parts plain text, in place of sample_by, or ids with format: tokens")
+            if not self.separator or isinstance(self.separator, int):
+                raise ValueError("the separator of plain text must be text, and not empty")
+        return self
+
+    @property
+    def by_line(self) -> bool:
+        """Whether each line of plain text is a record."""
+        return self.sample_by == "line" and self.separator is None
 
     @property
     def takes_bare_values(self) -> bool:

@@ -20,6 +20,7 @@ from streamdata.tokenization.base import Encoded, Tokenizer, wrap
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.columns import texts_of, without_surrogates
 from streamdata.transforms.fim import Fim, FimOptions
+from streamdata.transforms.framing_markers import FramingMarkers
 
 _SLOW_CHUNK_BYTES = 1 << 18
 
@@ -34,7 +35,10 @@ class TokenizeOptions(TokenizerOptions):
     separator: StrictInt | str | Literal[False] | None = Field(
         None, description="What ends each document: text, a token or an id. Default: EOS. False: nothing."
     )
-    parse_special: bool = Field(False, description="Turn special-token strings in the text into their ids.")
+    parse_special: bool | None = Field(
+        None,
+        description="Whether special-token strings become their ids. Default: no, but if they frame every text, stop.",
+    )
     fim: FimOptions | None = Field(None, description="Fill in the middle, drawn anew on each pass.")
 
 
@@ -45,7 +49,7 @@ class TokenizerKeywords(TypedDict, total=False):
 class _Keywords(TokenizerKeywords, total=False):
     column: str
     separator: int | str | Literal[False] | None
-    parse_special: bool
+    parse_special: bool | None
     fim: Mapping[str, object] | None
 
 
@@ -53,13 +57,17 @@ class _Keywords(TokenizerKeywords, total=False):
 def tokenize(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
     """Turn `column=` into `input_ids`: the reference tokenizer's, then one `separator=` (EOS by default).
 
-    Special-token strings in the text stay text unless `parse_special=True`. `fim={"rate": 0.5, "spm": 0.5}` moves
-    the middle of some documents to their end.
+    Special-token strings in the text stay text unless `parse_special=True`. If one opens or closes every text,
+    `parse_special` must be given. `fim={"rate": 0.5, "spm": 0.5}` moves the middle of some documents to their end.
     """
     checked = TokenizeOptions.checked("tokenize", {"tokenizer": tokenizer, **options})
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
     fim = None if checked.fim is None else Fim.of(loaded, checked.fim)
-    return Tokenize(source, loaded, checked, separator_ids(loaded, checked.separator), fim)
+    separator = separator_ids(loaded, checked.separator)
+    framing = FramingMarkers.of(loaded, separator) if checked.parse_special is None else None
+    # Leaving it out and setting it to false give the same ids, so a state saved with one loads with the other.
+    checked = checked.model_copy(update={"parse_special": checked.parse_special or None})
+    return Tokenize(source, loaded, checked, separator, fim, framing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +103,7 @@ class Tokenize(Encode):
     options: TokenizeOptions
     separator: tuple[int, ...]
     fim: Fim | None = None
+    framing: FramingMarkers | None = None
 
     @property
     def redrawn(self) -> bool:
@@ -109,6 +118,8 @@ class Tokenize(Encode):
 
     def apply(self, chunk: Records, scope: Scope) -> Documents:
         chunk, texts = texts_of(chunk, self.options.column, scope)
+        if self.framing:
+            self.framing.refuse(texts, chunk, self.options.column, self.input, scope)
         try:
             encoded = self._documents(chunk, texts, scope)
         except SURROGATE_ERRORS:
@@ -127,7 +138,7 @@ class Tokenize(Encode):
         return self.fim.encode(texts, chunk.tags, key, self._encode)
 
     def _encode(self, texts: list[str]) -> Encoded:
-        encoded = self.tokenizer.encode(texts, parse_special=self.options.parse_special)
+        encoded = self.tokenizer.encode(texts, parse_special=bool(self.options.parse_special))
         return encoded if self.options.parse_special else self.tokenizer.without(encoded, self._unflagged_markers())
 
     def _unflagged_markers(self) -> dict[str, int]:

@@ -26,6 +26,7 @@ _SIZES = {
     "unit": "streamdata.sources.formats.lines.UNIT_BYTES",
     "overshoot": "streamdata.sources.formats.lines._OVERSHOOT_BYTES",
     "head": "streamdata.sources.formats.content.HEAD_BYTES",
+    "unit_samples": "streamdata.sources.formats.sample_tables.UNIT_BYTES",
     "unit_tokens": "streamdata.sources.formats.tokens.UNIT_TOKENS",
     "overshoot_tokens": "streamdata.sources.formats.tokens._OVERSHOOT_TOKENS",
 }

@@ -1,4 +1,4 @@
-"""Compression, ZIP and WebDataset."""
+"""Compression, ZIP, tar and WebDataset."""
 
 import gzip
 import io
@@ -20,6 +20,8 @@ from tests.sources.reading import (
     as_parquet,
     as_tar,
     as_zip,
+    assert_lanes_split,
+    assert_resumes,
     put,
     read,
     read_counted,
@@ -100,8 +102,7 @@ def test_members_are_chosen_by_pattern_or_by_name(tmp_path, caplog):
     assert texts(path, members="x[1].txt") == ["one"]
     assert "The archive holds a/b/y.TXT" in refusal(path, members="*.csv")
     assert not caplog.text
-    assert texts(path) == ["two", "one", "three"]
-    assert "several formats" in caplog.text
+    assert texts(path, members="*") == ["two", "one", "three"]
 
 
 def test_a_fault_names_the_member_and_its_line(tmp_path):
@@ -152,3 +153,57 @@ def test_a_bad_webdataset_member_is_a_bad_record(tmp_path):
     found, stats = read_counted(sd.source(path, on_error="skip"))
     assert [record["txt"] for record in found] == ["a", "b"]
     assert stats["drops"] == {"invalid_json": 1, "invalid_member": 1}
+
+
+FILES = {
+    "d/README.md": b"About",
+    "d/a.jsonl": as_jsonl(ROWS[:5]),
+    "d/b.json": json.dumps(ROWS[5:10]).encode(),
+    "d/c.parquet": as_parquet(ROWS[10:15]),
+    "d/d.csv.gz": gzip.compress(as_csv(ROWS[15:])),
+    "d/empty.jsonl": b"",
+}
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a.tar", bytes), ("a.tar.gz", gzip.compress)])
+def test_a_tar_of_ordinary_files_is_read_as_a_zip_is(tmp_path, caplog, name, pack):
+    path = put(tmp_path / name, pack(as_tar(FILES | {"d/logo.png": b"\x89PNG"})))
+    assert read(path) == read(put(tmp_path / "a.zip", as_zip(FILES))) == ROWS
+    assert "passing over 1 member(s)" in caplog.text
+    assert read(path, members="*.json*") == ROWS[:10]
+    assert read(path, members="!a.jsonl") == ROWS[5:]
+    assert "The archive holds d/a.jsonl" in refusal(path, members="*.tsv")
+    assert_lanes_split(sd.source(path).shuffle(8), ROWS, lanes=3)
+    assert_resumes(lambda: sd.source(path), cuts=[7, 16])
+
+
+def test_a_fault_in_a_tar_names_the_member_and_its_line(tmp_path):
+    whole = as_tar({"a.jsonl": JSONL, "d/b.jsonl": JSONL + b"{oops\n"})
+    assert "a.tar, member d/b.jsonl, line 21: invalid JSON" in refusal(put(tmp_path / "a.tar", whole))
+    cut = whole[: whole.index(b"{oops") - 9]
+    assert "a.tar, member d/b.jsonl: this tar archive is corrupt" in refusal(put(tmp_path / "a.tar", cut))
+    assert "Unpack the outer" in refusal(put(tmp_path / "a.zip", as_zip({"a.tar": whole})))
+
+
+def test_options_settle_what_a_tar_is(tmp_path):
+    books = put(tmp_path / "books.tar", as_tar({"mill.txt": b"a\nb", "weir.txt": b"c"}))
+    assert texts(books, format="text") == texts(books, members="*.txt") == ["a", "b", "c"]
+    assert texts(books, sample_by="file") == ["a\nb", "c"]
+    paired = put(tmp_path / "paired.tar", as_tar({"0.csv": b"x", "0.txt": b"a"}))
+    assert read(paired) == [{"__key__": "0", "csv": b"x", "txt": "a"}]
+    long = {f"{i}.{end}": b"x" * 200_000 if end == "csv" else b"a" for i in range(2) for end in ("csv", "txt")}
+    assert [record["txt"] for record in read(put(tmp_path / "long.tar", as_tar(long)))] == ["a", "a"]
+    late = put(tmp_path / "late.tar", as_tar({"notes.txt": b"a" * 300_000, "rows.jsonl": JSONL}))
+    assert "rows.jsonl is a file of records" in refusal(late)
+    assert read(late, members="*.jsonl") == ROWS
+    assert read(late, format="webdataset")[1] == {"__key__": "rows", "jsonl": JSONL}
+
+
+@pytest.mark.parametrize("pack", [as_zip, as_tar])
+@pytest.mark.parametrize(
+    ("other", "data"), [("csv/rows.csv", as_csv(ROWS)), ("notes.txt", b"Scraped in May")], ids="ab"
+)
+def test_a_copy_in_another_format_or_notes_in_an_archive_are_not_trained(tmp_path, pack, other, data):
+    path = put(tmp_path / "archive", pack({"a/rows.jsonl": JSONL, other: data}))
+    assert "Set the source's members to '*.jsonl' or" in refusal(path)
+    assert read(path, members="*.jsonl") == ROWS

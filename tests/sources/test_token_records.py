@@ -1,4 +1,4 @@
-"""Ids in a column, and the masks beside them."""
+"""Ids in a column, and the labels, masks and boundaries beside them."""
 
 import io
 
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamdata as sd
-from tests.sources.reading import as_arrow, as_jsonl, as_parquet, put, refusal
+from tests.sources.reading import as_arrow, as_jsonl, as_parquet, assert_lanes_split, assert_resumes, put, refusal
 from tests.support.data import rows_of
 
 X = -100
@@ -30,7 +30,7 @@ def packed(stream, length):
 
 
 def test_padding_is_removed_on_either_side(source):
-    masks = [[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1], [1, 2, 2, 0]]
+    masks = [[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1], [2, 2, 2, 0]]
     stream = source([{"input_ids": [1, 2, 3, 4], "attention_mask": mask} for mask in masks])
     assert packed(stream, 8) == ([1, 2, 2, 3, 4, 1, 2, 3],) * 2
     assert [list(document) for document in stream] == [["input_ids"]] * 3
@@ -97,3 +97,67 @@ def test_the_header_of_npy_bytes_is_not_ids(tmp_path):
     np.save(data := io.BytesIO(), np.array([4, 5, 6], "u2"))
     path = put(tmp_path / "a.parquet", as_parquet([{"tokens": data.getvalue()}]))
     assert rows_of(sd.source(path, format="tokens", dtype="uint16")) == [[4, 5, 6]]
+
+
+PACKED = [4, 5, 6, 99, 7, 8, 99]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"seq_lengths": [4, 3]},
+        {"position_ids": [0, 1, 2, 3, 0, 1, 2]},
+        {"cu_seqlens": [0, 4, 7]},
+        {"seq_idx": [0, 0, 0, 0, 1, 1, 1]},
+        {"attention_mask": [1, 1, 1, 1, 2, 2, 2]},
+    ],
+    ids=lambda beside: next(iter(beside)),
+)
+def test_the_documents_of_a_packed_record_stay_apart(source, beside):
+    stream = source([{"input_ids": PACKED, "labels": [X, 5, 6, 99, X, 8, 99], **beside}])
+    (row,) = stream.pack(7, isolate=True)
+    assert (row["input_ids"].tolist(), row["position_ids"].tolist()) == (PACKED, [0, 1, 2, 3, 0, 1, 2])
+    assert rows_of(stream, "labels") == [[X, 5, 6, 99], [X, 8, 99]]
+
+
+def test_boundaries_go_with_padding_and_a_list_of_names_is_none(source):
+    padded = {"input_ids": [0, 0, *PACKED], "attention_mask": [0, 0] + [1] * 7}
+    for beside in ({"seq_lengths": [4, 3]}, {"position_ids": [1, 1, 0, 1, 2, 3, 0, 1, 2]}):
+        assert rows_of(source([padded | beside])) == [PACKED[:4], PACKED[4:]]
+    assert rows_of(source([{"input_ids": PACKED, "document_ids": ["a", "b"]}])) == [PACKED]
+
+
+@pytest.mark.parametrize("beside", [{"seq_lengths": [4, 4]}, {"seq_lengths": [8, -1]}, {"position_ids": [0]}], ids=str)
+def test_boundaries_that_do_not_fit_are_a_bad_record_and_can_be_left_out(source, beside):
+    rows = [{"input_ids": PACKED, **beside}]
+    with pytest.raises(sd.DataError, match="does not part the 7 ids"):
+        list(source(rows))
+    assert rows_of(source(rows, on_error="skip")) == []
+    assert rows_of(source(rows, columns=["input_ids"])) == [PACKED]
+
+
+def test_packed_records_split_among_lanes_and_resume(source):
+    documents = [[i] * (1 + i % 3) for i in range(30)]
+    groups = [documents[start:stop] for start, stop in zip([0, 1, 9, 20], [1, 9, 20, 30], strict=True)]
+    rows = [{"input_ids": np.concatenate(group).tolist(), "seq_lengths": list(map(len, group))} for group in groups]
+    stream = source(rows)
+    assert_lanes_split(stream, [{"input_ids": ids} for ids in documents], lanes=3)
+    assert_resumes(lambda: stream.pack(4), cuts=[2])
+
+
+@pytest.mark.parametrize(
+    ("record", "ids", "labels"),
+    [
+        ({"input_ids": [4, 5, 6], "labels": [5, 6, 256]}, [4, 5, 6, 256], [X, 5, 6, 256]),
+        ({"tokens": [4, 5, 6], "labels": [X, 6, X]}, [4, 5, 6], [X, X, 6]),
+        ({"input_ids": [4, 4], "shift_labels": [4, X]}, [4, 4], [X, 4]),
+        ({"input_ids": [4, 5, 6], "labels": [5, 6, 7], "loss_mask": [0, 1, 1]}, [4, 5, 6, 7], [X, X, 6, 7]),
+        ({"input_ids": [4, 5, 0], "labels": [5, 0, 0], "attention_mask": [1, 1, 0]}, [4, 5], [X, 5]),
+        ({"input_ids": [4, 5, 6, 7], "labels": [5, 6, 7, X], "seq_lengths": [2, 2]}, [4, 5, 6, 7], [X, 5, X, 7]),
+        ({"input_ids": [4, 6], "labels": [256, 256], "seq_lengths": [1, 1]}, [4, 256, 6, 256], [X, 256, X, 256]),
+        ({"input_ids": [4, 4, 4], "labels": [4, 4, 4]}, [4, 4, 4], [4, 4, 4]),
+        ({"input_ids": [4, 1, 6], "labels": [X, 5, X]}, [4, 1, 6], [X, 5, X]),
+    ],
+)
+def test_labels_that_are_shifted_are_shifted_back_and_no_others(source, record, ids, labels):
+    assert packed(source([record], tokenizer="bytes"), len(ids)) == (ids, labels)

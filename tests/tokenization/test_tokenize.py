@@ -49,7 +49,7 @@ def test_special_strings_stay_text(tmp_path, named):
     controls = [token for token in reference.all_special_tokens if token != reference.unk_token or "gpt2" in name][:6]
     texts = [f"{token} a{token}b {token}" for token in [*controls, reference.eos_token]]
     first = len(reference("")["input_ids"]) - (reference("")["input_ids"][-1:] == [reference.eos_token_id])
-    for text, ids in zip(texts, tokenized(tmp_path, texts, name), strict=True):
+    for text, ids in zip(texts, tokenized(tmp_path, texts, name, parse_special=False), strict=True):
         assert ids[-1] == reference.eos_token_id
         assert not set(ids[first:-1]) & {*reference.convert_tokens_to_ids(controls), reference.eos_token_id}
         if name != T5:  # which has no "<"

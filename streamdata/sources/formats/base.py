@@ -15,8 +15,11 @@ BARE_VALUE = ""  # the key under which an insertion file's bare string or list i
 
 class Reading(NamedTuple):
     options: SourceOptions
-    eos_id: int | None = None  # these two are for token shards
+    eos_id: int | None = None  # the rest are for stored ids
     vocab_size: int | None = None
+    boundary_id: int | None = None  # that of the source's `separator` or `prefix`
+    bos_id: int | None = None
+    special_tokens: tuple[tuple[str, int], ...] = ()
 
 
 class Need(NamedTuple):

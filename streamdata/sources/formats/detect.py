@@ -5,7 +5,9 @@ import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -19,7 +21,12 @@ from streamdata.sources.formats.encodings import as_utf8, encoding_of, ends_line
 from streamdata.sources.formats.json_stream import read_json
 from streamdata.sources.formats.json_values import decode_json
 from streamdata.sources.formats.lines import LineDecoder, LineRanges, read_lines
+from streamdata.sources.formats.litdata import open_litdata
+from streamdata.sources.formats.mds import is_mds, mds_layout, unpack_by_name
 from streamdata.sources.formats.names import format_named
+from streamdata.sources.formats.sample_tables import SampleTable, read_samples
+from streamdata.sources.formats.tar_archive import holds_ordinary_files, member_and_place, read_tar
+from streamdata.sources.formats.tar_members import tar_members
 from streamdata.sources.formats.text import decode_text, read_text, read_xml
 from streamdata.sources.formats.text_kinds import JSON_FORMATS, kind_of_text, other_reading
 from streamdata.sources.formats.token_headers import has_header
@@ -57,12 +64,18 @@ def _choose(file: OpenFile, reading: Reading) -> DataFile:
     _refuse_known_strangers(head)
     if by_footer := _read_by_footer(head):
         return by_footer(partial(Seekable, file), file.size, options)
+    if is_mds(head):
+        return SampleTable(file, options, mds_layout(options))
+    if _is_named_mds(file.shown, options):
+        return _Whole(file, options)
+    if chunk := open_litdata(file, options):
+        return chunk
     if options.format == "tokens" and _is_token_shard(head, file.shown, options):
         return tokens.TokenShard(file, reading)
     binary = compression_of(head) or head.startswith(_ARROW) or _is_tar(head, options)
     if not (binary or options.reads_items or ends_lines_with_cr(head)) and encoding_of(head, options) == "utf-8":
         kind = kind_of_text(head, file.shown, options)
-        if kind == "jsonl" or (kind == "text" and options.sample_by == "line"):
+        if kind == "jsonl" or (kind == "text" and options.by_line):
             return LineRanges(file, options, _json_lines(file.shown, options) if kind == "jsonl" else decode_text)
     return _Whole(file, options)
 
@@ -78,6 +91,10 @@ def _is_token_shard(head: bytes, name: str, options: SourceOptions) -> bool:
     )
 
 
+def _is_named_mds(name: str, options: SourceOptions) -> bool:
+    return options.format == "mds" or (options.format in {None, "tokens"} and format_named(name) == "mds")
+
+
 def _is_tar(head: bytes, options: SourceOptions) -> bool:
     return head[257:265] in {b"ustar\x0000", b"ustar  \0"} or (options.format == "webdataset" and b"\0" in head)
 
@@ -89,20 +106,54 @@ class _Whole(DataFile):
 
     def __init__(self, file: OpenFile, options: SourceOptions) -> None:
         self._file, self._options, self.weights = file, options, [1]
+        self._members: list[str] = []  # the first of a tar archive, as far as one had to be named
+
+    def _content(self, need: Need) -> Content:
+        content = Content(self._file.blocks(0, self._file.size, need.shrink), self._file.size)
+        return _unpacked(content, self._file.shown, self._file.size, self._options, need)
 
     def read(self, unit: int, need: Need) -> Iterator[Parcel]:
-        content = Content(self._file.blocks(0, self._file.size, need.shrink), self._file.size)
-        return read_content(content, self._file.shown, self._file.size, self._options, need)
+        content, shown, size, options = self._content(need), self._file.shown, self._file.size, self._options
+        if _is_tar(content.head, options) and holds_ordinary_files(content, options):
+            return read_tar(content, shown, size, options, need, read_content)
+        return _read_unpacked(content, shown, options, need)
+
+    def _member_at(self, place: int | None) -> tuple[str, int | None]:
+        number, within = member_and_place(place or 0)
+        if number > len(self._members):
+            members = tar_members(self._content(Need()).blocks, self._options)
+            found: list[str] = []
+            with suppress(UnreadableError):  # twice as far as needed, so that naming each in turn stays cheap
+                found.extend(member.name for member in islice(members, 2 * number - 1))
+            self._members = found
+        return self._members[number - 1] if number else "", within
+
+    def member_and_line(self, unit: int, place: int) -> tuple[str, int | None]:
+        member, within = self._member_at(place)
+        return member, within and abs(within)
+
+    def locate(self, unit: int, place: int | None) -> str:
+        member, within = self._member_at(place)
+        return ", ".join(filter(None, (member and f"member {member}", super().locate(unit, within))))
 
 
 def read_content(
     content: Content, name: str, packed_bytes: int, options: SourceOptions, need: Need
 ) -> Iterator[Parcel]:
+    return _read_unpacked(_unpacked(content, name, packed_bytes, options, need), name, options, need)
+
+
+def _unpacked(content: Content, name: str, packed_bytes: int, options: SourceOptions, need: Need) -> Content:
+    content = unpack_by_name(content, name, options, need)
     for _ in range(_MOST_LAYERS):
-        if codec := compression_of(content.head):
+        if (codec := compression_of(content.head)) and not is_mds(content.head):
             content = unpack(content, codec, packed_bytes, options, need.parcel_bytes)
-    if compression_of(content.head):
+    if compression_of(content.head) and not is_mds(content.head):
         raise UnreadableError(f"it is compressed more than the limit of {_MOST_LAYERS} times over. Unpack it.")
+    return content
+
+
+def _read_unpacked(content: Content, name: str, options: SourceOptions, need: Need) -> Iterator[Parcel]:
     _refuse_known_strangers(content.head)
     if by_footer := _read_by_footer(content.head):
         return _read_in_memory(by_footer, content, options, need)
@@ -113,9 +164,13 @@ def read_content(
 
         return read_arrow(content, options, need)
     if _is_tar(content.head, options):
+        if holds_ordinary_files(content, options):
+            raise UnreadableError("this is a tar archive inside another archive. Unpack the outer one.")
         from streamdata.sources.formats.webdataset import read_webdataset
 
         return read_webdataset(content, options, need)
+    if is_mds(content.head) or _is_named_mds(name, options):
+        return read_samples(content, options, need, mds_layout(options))
     if options.format == "tokens" and _is_token_shard(content.head, name, options):
         raise UnreadableError("token shards are read by ranges, so they cannot be compressed or archived. Unpack it.")
     content = as_utf8(content, options)

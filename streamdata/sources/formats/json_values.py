@@ -51,6 +51,15 @@ def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading:
     return Decoded(records, faults)
 
 
+def decode_json_value(data: bytes) -> tuple[Any, Fault | None]:
+    """A value of any type that is stored within another format, where the source's encoding does not reach."""
+    content, faults = decode_json([data], bare_values=True)
+    if faults and faults[0].reason == "invalid_utf8":
+        return None, faults[0]._replace(message="it is not valid UTF-8. Save it as UTF-8.")
+    value: Any = content[0]
+    return value[BARE_VALUE] if value and list(value) == [BARE_VALUE] else value, faults.get(0)
+
+
 def not_an_object(value: Any) -> Fault:
     kind = {str: "a string", list: "a list", type(None): "null", bool: "true or false"}.get(type(value), "a number")
     return Fault("not_an_object", f'a record must be a JSON object, and this is {kind}. Write it as {{"text": ...}}.')

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$", re.IGNORECASE)
+LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.[\w:]+)?\.bin")
+SHARD_INDEX = "index.json"  # of MDS shards and of LitData chunks
 
 _BY_EXTENSION = {
     **dict.fromkeys(("jsonl", "ndjson", "jsonlines", "ldjson"), "jsonl"),
@@ -13,7 +15,7 @@ _BY_EXTENSION = {
     **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
     **dict.fromkeys(("tar", "tgz"), "webdataset"),
     **dict.fromkeys(("npy", "bin"), "tokens"),
-    **{name: name for name in ("json", "csv", "tsv", "zip", "xml")},
+    **{name: name for name in ("json", "csv", "tsv", "zip", "xml", "mds")},
 }
 _CLUTTER = re.compile(
     r"(^|/)(\.|__MACOSX/|~\$|_(SUCCESS|INCOMPLETE|(common_)?metadata$|temporary/|started_|committed_))"
@@ -23,9 +25,16 @@ _CLUTTER = re.compile(
 
 
 def format_named(name: str) -> str | None:
+    if name.endswith((".mds.br", ".mds.snappy")):
+        return "mds"
     plain = COMPRESSED.sub("", name)
     extension = posixpath.splitext(plain)[1][1:].lower()
     return _BY_EXTENSION.get(extension, "compressed" if plain != name else None)
+
+
+def holds_many_records(name: str) -> bool:
+    """Whether it is named as a format that is never just one value, as a text or a JSON file can be."""
+    return format_named(name) in {"jsonl", "csv", "tsv", "parquet", "arrow", "mds"}
 
 
 def mixed_formats(names: Iterable[str]) -> str | None:

@@ -21,7 +21,8 @@ from streamdata.sources.formats.base import (
 )
 from streamdata.sources.formats.json_stream import no_such_key, path_of
 from streamdata.sources.formats.json_values import not_an_object
-from streamdata.sources.formats.token_records import as_documents
+from streamdata.sources.formats.token_records import as_documents, documents_within
+from streamdata.sources.formats.tokens import TokenShard
 
 __all__ = ["missing_column", "shape"]
 
@@ -35,8 +36,10 @@ def shape(data_file: DataFile, unit: int, need: Need, reading: Reading) -> Itera
         raise filters_need_parquet()
     columns = frozenset(path[:1] or options.columns or ()) or need.columns
     for read in data_file.read(unit, need._replace(columns=columns)):
-        parcel = _reach_into(read, path) if path and not read.at_path and len(read.starts) else read
+        parcel = _parted(read, partial(_values_at, path=path)) if path and not read.at_path else read
         if options.format == "tokens":
+            if not isinstance(data_file, TokenShard):
+                parcel = _parted(parcel, partial(documents_within, reading=reading))
             parcel = parcel._replace(decode=partial(_take_ids, parcel.decode, reading))
         elif options.columns:
             parcel = parcel._replace(decode=partial(_keep_columns, parcel.decode, options.columns))
@@ -47,13 +50,16 @@ def _take_ids(decode: Decode, reading: Reading, wanted: Indices) -> Decoded:
     return as_documents(decode(wanted), reading)
 
 
-def _reach_into(parcel: Parcel, path: list[str]) -> Parcel:
+def _parted(parcel: Parcel, parts_of: Callable[[Any], Iterator[Any]]) -> Parcel:
+    """The parcel with each record's parts in its place."""
+    if not len(parcel.starts):
+        return parcel
     content, faults = parcel.decode(np.arange(len(parcel.starts)))
     records: list[Any] = list(content)
     groups: list[list[Any]] = []
     for position, record in enumerate(records):
         fault = faults.get(position)
-        groups.append(list(_values_at(record, path)) if stands(fault) else [fault])
+        groups.append(list(parts_of(record)) if stands(fault) else [fault])
     counts = np.array(list(map(len, groups)), dtype=np.int64)
     firsts, owners = offsets_of(counts), np.repeat(np.arange(len(groups)), counts)
     found = [value for group in groups for value in group]

@@ -28,7 +28,7 @@ def kind_of_text(head: bytes, name: str, options: SourceOptions) -> str:
     if stated in {"text", "csv", "tsv"}:
         return stated
     named = stated or format_named(name)
-    if named == "text" and options.sample_by != "line":
+    if named == "text" and not options.by_line:
         return "text"
     start = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if kind := _kind_of_json(start, named, options, whole=len(head) < HEAD_BYTES):

@@ -12,13 +12,21 @@ from numpy.typing import NDArray
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Reading, UnreadableError
 from streamdata.sources.formats.sidecars import DATATROVE_SIDECAR
-from streamdata.sources.formats.token_indexes import MEGATRON_MAGIC, DocumentIndex, index_of, width_in_metadata
+from streamdata.sources.formats.token_indexes import (
+    MEGATRON_DTYPES,
+    MEGATRON_MAGIC,
+    DocumentIndex,
+    index_of,
+    width_in_metadata,
+)
 
 NPY_MAGIC = b"\x93NUMPY"
 _LLM_C = struct.Struct("<3i")  # magic, version and number of ids, in a header of 256 such fields
 _LLM_C_BYTES = 1024
 _LLM_C_WIDTHS = {20240520: (2, 4), 20240801: (4,)}  # some forks keep the first magic for wide ids
 _LLM_C_QUESTIONS = 20240522
+_LITGPT_MAGIC = b"LITPKDS"
+_LITGPT = struct.Struct("<7sQBQ")  # magic, version, dtype and number of ids
 _ENOUGH_TO_JUDGE = 128
 _BEYOND_ANY_VOCABULARY = 1 << 23
 _WIDER = {1: "uint16", 2: "uint32", 4: "int64"}
@@ -29,18 +37,26 @@ class Storage(NamedTuple):
     header_bytes: int = 0
     row_tokens: int = 0  # if the ids come in rows
     documents: DocumentIndex | None = None
+    filled_up: bool = False  # whether one id, repeated, may stand in the room that was left at the end
 
 
 def has_header(head: bytes) -> bool:
-    return head.startswith((NPY_MAGIC, *MEGATRON_MAGIC)) or _llm_c_magic(head) is not None
+    return head.startswith((NPY_MAGIC, _LITGPT_MAGIC, *MEGATRON_MAGIC)) or _llm_c_magic(head) is not None
 
 
 def storage_of(file: OpenFile, reading: Reading) -> Storage:
     named = reading.options.dtype
     if file.head.startswith(MEGATRON_MAGIC) or DATATROVE_SIDECAR.search(file.shown):
         raise UnreadableError("this file describes a token shard, and holds no ids. Give the .bin or .ds file instead.")
+    if _is_mask(file):
+        raise UnreadableError(
+            "this file holds only 0 and 1, so it is a mask and not ids. Leave it out of the path. To apply it, name it "
+            "as its shard is named, with labels_mask in place of token_ids or input_ids."
+        )
     if file.head.startswith(NPY_MAGIC):
         return _npy(file, named)
+    if file.head.startswith(_LITGPT_MAGIC):
+        return _litgpt(file, named)
     if _llm_c_magic(file.head):
         return _llm_c(file, named)
     if named:
@@ -74,6 +90,33 @@ def wrong_width(head: bytes, size: int, dtype: np.dtype[np.integer], vocab_size:
         narrower = "uint32" if np.median(first.view("<u4")) < _BEYOND_ANY_VOCABULARY else "uint16"
         return f"read as {dtype.name}, most ids are beyond any vocabulary. Set a narrower dtype: {narrower}."
     return None
+
+
+def _is_mask(file: OpenFile) -> bool:
+    values = file.head[npy_header_bytes(file.head) :]
+    named_so = "mask" in file.shown.rpartition("/")[2].lower()
+    mixed = len(values) >= 8 * _ENOUGH_TO_JUDGE and 0 in values and 1 in values
+    return bool(values) and not values.translate(None, b"\0\1") and (named_so or mixed)
+
+
+def npy_header_bytes(head: bytes) -> int:
+    """0 if there is no such header."""
+    if not head.startswith(NPY_MAGIC):
+        return 0
+    end = 10 if head[6:7] == b"\1" else 12
+    return end + int.from_bytes(head[8:end], "little")
+
+
+def _litgpt(file: OpenFile, named: str | None) -> Storage:
+    _, version, code, count = _LITGPT.unpack_from(file.head.ljust(_LITGPT.size))
+    if version != 1 or code not in MEGATRON_DTYPES:
+        raise UnreadableError("its header is not litgpt's for whole numbers, in version 1. Fetch or write it again.")
+    dtype = np.dtype(MEGATRON_DTYPES[code])
+    if named and named != dtype.name:
+        raise UnreadableError(f"its header says {dtype.name}, not {named}. Remove the source's dtype.")
+    if _LITGPT.size + count * dtype.itemsize != file.size:
+        raise _wrong_size(f"the {count:,} ids of its header")
+    return Storage(dtype, _LITGPT.size, filled_up=True)
 
 
 def _llm_c_magic(head: bytes) -> int | None:

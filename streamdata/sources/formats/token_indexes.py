@@ -1,22 +1,27 @@
-"""Where the documents of a Megatron or datatrove shard lie. An index can be gigabytes, so it is read by pages."""
+"""Where the documents of a shard lie, by its index. One can be gigabytes, so it is read by pages where it can be."""
 
 import re
 import struct
 import zlib
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_left
 from functools import cache, lru_cache
+from itertools import chain
 
 import numpy as np
 
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import UnreadableError
+from streamdata.sources.formats.compression import decompress
+from streamdata.sources.formats.lines import LineTooLongError, split_lines
 
 MEGATRON_MAGIC = (b"MMIDIDX\0\0", b"TNTIDX\0\0")  # the second is that of its retired format
 PAGE_DOCUMENTS = 1 << 13
+_LONGEST_LINE = 1 << 16
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, and documents plus one
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # litgpt has the same codes
 
 
 class DocumentIndex(ABC):
@@ -24,6 +29,7 @@ class DocumentIndex(ABC):
 
     dtype: np.dtype[np.integer]
     _documents: int
+    _other_way = "set the source's dtype to read the shard without its index"
 
     def __init__(self, file: OpenFile) -> None:
         self._file, self.signature = file, zlib.crc32(file.head)
@@ -52,10 +58,7 @@ class DocumentIndex(ABC):
         return np.frombuffer(self._file.read(offset + first * width, offset + stop * width), dtype).astype(np.int64)
 
     def _unusable(self, cause: str) -> UnreadableError:
-        return UnreadableError(
-            f"its index {self._file.shown} {cause}. "
-            "Fetch both files again, or set the source's dtype to read the shard without its index."
-        )
+        return UnreadableError(f"its index {self._file.shown} {cause}. Fetch both files again, or {self._other_way}.")
 
 
 class _Megatron(DocumentIndex):
@@ -65,9 +68,9 @@ class _Megatron(DocumentIndex):
         super().__init__(file)
         header = _MEGATRON_HEADER
         magic, version, code, self._sequences, marks = header.unpack_from(file.head.ljust(header.size))
-        if (magic, version) != (MEGATRON_MAGIC[0], 1) or code not in _MEGATRON_DTYPES:
+        if (magic, version) != (MEGATRON_MAGIC[0], 1) or code not in MEGATRON_DTYPES:
             raise self._unusable("is not Megatron's index of whole numbers, in version 1 of its mmap format")
-        self.dtype, self._shard_bytes = np.dtype(_MEGATRON_DTYPES[code]), shard_bytes
+        self.dtype, self._shard_bytes = np.dtype(MEGATRON_DTYPES[code]), shard_bytes
         self._offsets_at, self._marks_at = header.size + 4 * self._sequences, header.size + 12 * self._sequences
         if file.size - self._marks_at - 8 * marks not in {0, self._sequences}:  # a mode for each sequence may follow
             raise self._unusable("is truncated, or is not laid out as Megatron's")
@@ -102,6 +105,31 @@ class _Datatrove(DocumentIndex):
     def _edges(self, first: int, last: int) -> Indices:
         ends = self._numbers(0, max(0, first - 1), last)
         return ends if first else np.append(0, ends)
+
+
+class OlmoIndex(DocumentIndex):
+    """A line for each document, which begins with its start and its end. It is compressed, and so is held whole."""
+
+    _other_way = "set the source's separator to read the shard without its index"
+
+    def __init__(self, file: OpenFile, ids: int) -> None:
+        super().__init__(file)
+        edges = array("q", [0])
+        try:
+            for line in chain.from_iterable(split_lines(decompress(file.blocks(0, file.size), "gzip"), _LONGEST_LINE)):
+                start, stop = map(int, line.split(b",")[:2])
+                if start != edges[-1] or not start <= stop <= ids:
+                    raise ValueError(line)
+                if stop > start:
+                    edges.append(stop)
+        except (ValueError, LineTooLongError, UnreadableError):
+            raise self._unusable(f"is damaged, or does not fit the shard, after id {edges[-1]:,}") from None
+        if edges[-1] != ids:
+            raise self._unusable(f"describes {edges[-1]:,} ids, and the shard has {ids:,}")
+        self._all_edges, self._documents = np.array(edges, dtype=np.int64), len(edges) - 1
+
+    def _edges(self, first: int, last: int) -> Indices:
+        return self._all_edges[first : last + 1]
 
 
 def index_of(shard: OpenFile) -> DocumentIndex | None:

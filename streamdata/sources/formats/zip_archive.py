@@ -1,11 +1,10 @@
 """ZIP archives, read in place. A unit is a member."""
 
-import fnmatch
 import struct
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
@@ -14,7 +13,9 @@ from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.compression import check_expansion, decompress
 from streamdata.sources.formats.content import Content, Forward
-from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
+from streamdata.sources.formats.members import FormatCheck, ReadContent, matching, no_member_matches
+from streamdata.sources.formats.names import format_named, is_clutter
+from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
@@ -24,7 +25,6 @@ _HEADER_ALLOWANCE = 1024
 _ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800
 
 _Member = tuple[str, zipfile.ZipInfo]
-ReadContent = Callable[[Content, str, int, SourceOptions, Need], Iterator[Parcel]]
 
 
 class ZipArchive(DataFile):
@@ -40,7 +40,9 @@ class ZipArchive(DataFile):
         if listed and min(info.header_offset for info in listed) > 0:
             raise UnreadableError("this is several ZIP archives joined end to end. Give them as separate files.")
         members = sorted(((_name_of(info), info) for info in listed), key=lambda member: member[0])
-        self._members = self._choose([m for m in members if not m[0].endswith("/") and not is_clutter(m[0])])
+        files = [m for m in members if not m[0].endswith("/") and not is_clutter(m[0])]
+        sidecars = sidecars_among((name for name, _ in files), options)
+        self._members = self._choose([m for m in files if m[0] not in sidecars])
         self.weights = [info.file_size for _, info in self._members]
         check_expansion(sum(self.weights), file.size, options)  # no member gets past the size that it declares
 
@@ -49,19 +51,19 @@ class ZipArchive(DataFile):
         if "[Content_Types].xml" in names or "mimetype" in names:
             raise UnreadableError("this is an office document. Save it as CSV (UTF-8), JSONL or plain text.")
         pattern = self._options.members
-        chosen = [] if pattern is None else _matching(members, pattern)
+        chosen = set() if pattern is None else matching(names, pattern)
         if pattern is None or (pattern.startswith("!") and not chosen):
-            unwanted = {name for name, _ in _matching(members, pattern[1:])} if pattern else set()
-            wanted = [m for m in members if m[0] not in unwanted]
-            chosen = [m for m in wanted if format_named(m[0])] or wanted
-            if others := [name for name, _ in wanted if not format_named(name)] if len(chosen) < len(wanted) else []:
+            unwanted = matching(names, pattern[1:]) if pattern else set()
+            wanted = [name for name in names if name not in unwanted]
+            chosen = set(filter(format_named, wanted)) or set(wanted)
+            formats = FormatCheck()
+            for name in wanted if pattern is None else ():
+                formats.add(name)
+            if others := [name for name in wanted if name not in chosen]:
                 warn(f"{self._file.shown}: passing over {len(others)} member(s) not named as data, as {others[0]}.")
-            if mixed := mixed_formats(name for name, _ in wanted):
-                warn(f"{self._file.shown}: {mixed} To choose among them, set the source's members.")
         if not chosen:
-            found = ", ".join(names[:5]) or "no files"
-            raise UnreadableError(f"no member matches. The archive holds {found}. Correct the source's members.")
-        return chosen
+            raise no_member_matches(names)
+        return [member for member in members if member[0] in chosen]
 
     def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         name, info = self._members[unit]
@@ -96,13 +98,6 @@ class ZipArchive(DataFile):
 
     def locate(self, unit: int, place: int | None) -> str:
         return ", ".join(filter(None, (f"member {self._members[unit][0]}", super().locate(unit, place))))
-
-
-def _matching(members: list[_Member], given: str) -> list[_Member]:
-    pattern = unicodedata.normalize("NFC", given).lower()
-    patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}"}
-    named = [m for m in members if f"/{m[0].lower()}".endswith(f"/{pattern}")]  # as `notes[1].json`
-    return named or [m for m in members if any(fnmatch.fnmatchcase(m[0].lower(), p) for p in patterns)]
 
 
 def _verified(blocks: Iterator[bytes], info: zipfile.ZipInfo) -> Iterator[bytes]:
