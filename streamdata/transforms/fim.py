@@ -38,6 +38,7 @@ class Fim:
     options: FimOptions
     markers: tuple[int, ...]  # of the prefix, the middle and the suffix
     lead: tuple[int, ...]  # the ids of `_LEAD`, if the tokenizer puts a space before every text
+    frame: tuple[str, str] = ("", "")  # markers that a text may begin and end with, and that go around the whole anyway
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, options: FimOptions) -> "Fim":
@@ -63,9 +64,10 @@ class Fim:
         parts: list[str] = []
         orders: list[bool | None] = []  # whether the suffix comes first; None for a text that stays whole
         continuing: list[int] = []  # the parts that do not begin their document
-        for text, (chosen, order, *points) in zip(texts, lots, strict=True):
+        for whole, (chosen, order, *points) in zip(texts, lots, strict=True):
+            text = whole.removeprefix(self.frame[0]).removesuffix(self.frame[1])
             if not text or chosen >= self.options.rate:
-                parts.append(text)
+                parts.append(whole)
                 orders.append(None)
                 continue
             first, second = sorted(int(point * (len(text) + 1)) for point in points)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
@@ -64,6 +64,9 @@ def tokenize(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Sta
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
     fim = None if checked.fim is None else Fim.of(loaded, checked.fim)
     separator = separator_ids(loaded, checked.separator)
+    if fim and checked.parse_special:
+        written: dict[tuple[int, ...], str] = {(token_id,): text for text, token_id in loaded.special.items()}
+        fim = replace(fim, frame=(written.get(loaded.prefix, ""), written.get(separator, "")))
     framing = FramingMarkers.of(loaded, separator) if checked.parse_special is None else None
     # Leaving it out and setting it to false give the same ids, so a state saved with one loads with the other.
     checked = checked.model_copy(update={"parse_special": checked.parse_special or None})

@@ -201,7 +201,7 @@ def test_options_settle_what_a_tar_is(tmp_path):
 
 @pytest.mark.parametrize("pack", [as_zip, as_tar])
 @pytest.mark.parametrize(
-    ("other", "data"), [("csv/rows.csv", as_csv(ROWS)), ("notes.txt", b"Scraped in May")], ids="ab"
+    ("other", "data"), [("csv/rows-0-of-1.csv", as_csv(ROWS)), ("notes.txt", b"Scraped in May")], ids="ab"
 )
 def test_a_copy_in_another_format_or_notes_in_an_archive_are_not_trained(tmp_path, pack, other, data):
     path = put(tmp_path / "archive", pack({"a/rows.jsonl": JSONL, other: data}))

@@ -161,3 +161,10 @@ def test_packed_records_split_among_lanes_and_resume(source):
 )
 def test_labels_that_are_shifted_are_shifted_back_and_no_others(source, record, ids, labels):
     assert packed(source([record], tokenizer="bytes"), len(ids)) == (ids, labels)
+
+
+def test_labels_of_another_meaning_beside_tokens_are_refused_and_can_be_left_out(source):
+    rows = [{"tokens": [4, 5, 6], "labels": [0, 1, 0]}]
+    with pytest.raises(sd.DataError, match="'labels' holds other values than 'tokens'"):
+        list(source(rows))
+    assert packed(source(rows, columns=["tokens"]), 3) == ([4, 5, 6], [4, 5, 6])

@@ -32,6 +32,15 @@ def test_any_marker_at_either_end_and_skipping_does_not_hide_it(tmp_path, writte
         list(stream.tokenize(wrapped(byte_level(), bos="<s>", special=["<turn>"])))
 
 
+def test_fill_in_the_middle_keeps_parsed_markers_around_the_whole(tmp_path):
+    tokenizer, fim = wrapped(byte_level(), bos="<s>"), {"rate": 1, "tokens": [1, 2, 3]}
+    documents = [
+        rows_of(sd.source(put(tmp_path / "a.txt", written)).tokenize(tokenizer, fim=fim, parse_special=True))
+        for written in ("\n".join(TEXTS), "\n".join(f"<s>{text}</s>" for text in TEXTS))
+    ]
+    assert documents[0] == documents[1]
+
+
 def test_a_marker_that_a_stage_adds_to_one_source_of_a_mix(tmp_path):
     plain = source_of(tmp_path, [{"text": text} for text in TEXTS])
     table = sd.source(datasets.Dataset.from_list([{"question": text} for text in TEXTS]))

@@ -2,6 +2,7 @@
 
 import fnmatch
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,7 @@ from streamdata.sources.options import SourceOptions
 ReadContent = Callable[[Content, str, int, SourceOptions, Need], Iterator[Parcel]]
 
 _PROSE = {"text", "xml"}
+_PART = re.compile(r"-\d+-of-\d+$")
 
 
 def matching(names: list[str], given: str) -> set[str]:
@@ -38,7 +40,9 @@ class FormatCheck:
             return
         kind, prose = str(kind).replace("jsonl", "json"), kind in _PROSE
         self._first.setdefault(prose, (name, kind))
-        other, other_kind = self._first.get(not prose) or self._first.setdefault(_stem_of(name), (name, kind))
+        other, other_kind = self._first.get(not prose) or self._first.setdefault(
+            _PART.sub("", _stem_of(name)), (name, kind)
+        )
         if other_kind != kind:
             patterns = [f"'*{posixpath.basename(one).removeprefix(_stem_of(one))}'" for one in (other, name)]
             raise UnreadableError(

@@ -147,6 +147,11 @@ def _documents(record: dict[str, Any], reading: Reading) -> list[_Document]:
     shifted = given is not ids and (
         str(columns.labels).endswith(_SHIFTED_LABELS) or are_shifted(ids, given, real, edges)
     )
+    if not (shifted or columns.ids.endswith("input_ids") or ((given == ids) | (given == IGNORED_LABEL))[real].all()):
+        raise _InvalidIdsError(
+            f"'{columns.labels}' holds other values than '{columns.ids}'. Leave it out with the source's columns or, "
+            "to train on it, name the ids input_ids."
+        )
     documents = []
     for start, stop in pairwise(edges.tolist()):
         if len(kept := start + np.flatnonzero(real[start:stop])):

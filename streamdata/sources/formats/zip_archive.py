@@ -14,7 +14,7 @@ from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableEr
 from streamdata.sources.formats.compression import check_expansion, decompress
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.members import FormatCheck, ReadContent, matching, no_member_matches
-from streamdata.sources.formats.names import format_named, is_clutter
+from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 
@@ -61,6 +61,8 @@ class ZipArchive(DataFile):
                 formats.add(name)
             if others := [name for name in wanted if name not in chosen]:
                 warn(f"{self._file.shown}: passing over {len(others)} member(s) not named as data, as {others[0]}.")
+            if mixed := mixed_formats(wanted):
+                warn(f"{self._file.shown}: {mixed} To choose among them, set the source's members.")
         if not chosen:
             raise no_member_matches(names)
         return [member for member in members if member[0] in chosen]
