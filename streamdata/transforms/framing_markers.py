@@ -47,11 +47,10 @@ class FramingMarkers:
         """Raises if one of these texts, which `stages` gave, holds a marker that was put there as a marker."""
         for initial in {marker[0] for marker in self.markers}:
             for position in [i for i, text in enumerate(texts) if initial in text]:
-                text, tag = texts[position], chunk.tags[position]
-                if not (self._at_edges(text) or any(separator in text for separator in self.separators)):
-                    continue
-                if verdict := self._verdict(stages, column, tag, scope):
-                    raise DataError(f"{scope.locate(tag)}: {verdict}")
+                text = texts[position]
+                suspect = self._at_edges(text) or any(map(text.__contains__, self.separators))
+                if suspect and (verdict := self._verdict(stages, column, chunk.tags[position], scope)):
+                    raise DataError(f"{scope.locate(chunk.tags[position])}: {verdict}")
 
     def _at_edges(self, text: str) -> list[tuple[str, str]]:
         start, end = text[:_EDGE_CHARACTERS].lstrip(), text[-_EDGE_CHARACTERS:].rstrip()
