@@ -19,6 +19,7 @@ from streamdata.sources.folders.mixed_formats import without_notes
 from streamdata.sources.folders.splits import ALL, choose_split, is_named_as
 from streamdata.sources.folders.tables import current_files, without_outdated
 from streamdata.sources.formats.names import COMPRESSED, format_named, is_clutter
+from streamdata.sources.formats.shard_indexes import require_indexed_shards
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.answers import Answers
@@ -192,6 +193,7 @@ def _in_folder(store: Store, path: str) -> Listed:
         return Listed(_saved_to_disk(folder), store.name(path))
     if "_INCOMPLETE" in folder.files:
         raise StorageError(f"{store.show(path)} holds an export that did not finish. Run it again with --overwrite.")
+    require_indexed_shards(store, folder.files)
     folder = current_files(folder)
     files = _without_clutter(folder.files)
     files = {name: files[name] for name in sorted(files.keys() - sidecars_among(files, store.options))}

@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from streamdata.core.chunks import Record
 from streamdata.sources.formats.base import BARE_VALUE
 from streamdata.tokenization.chat_template import GEMMA_START
@@ -25,7 +27,7 @@ _CONTENT_COLUMNS = (*WHOLE_COLUMNS, BARE_VALUE, *ANSWER_COLUMNS, *_TEXT_COLUMNS,
 
 def content_of(record: Record, as_written: AsWritten) -> str | None:
     """The text, or all of a conversation that comes before its last answer. None if no known column holds either."""
-    column = next((name for name in _CONTENT_COLUMNS if record.get(name) not in (None, [])), None)
+    column = next((name for name in _CONTENT_COLUMNS if not _is_absent(record.get(name))), None)
     if column is None:
         return None
     value = record[column]
@@ -35,6 +37,10 @@ def content_of(record: Record, as_written: AsWritten) -> str | None:
         if column not in _LAST_RESORTS:
             return _asked(_turns_in(record, column, as_written))
     return as_text(value, as_written)
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)
 
 
 def as_text(value: Any, as_written: AsWritten) -> str:
@@ -69,6 +75,8 @@ def _spelled(turns: list[Turn]) -> str:
 
 def _without_nulls(value: Any) -> Any:
     """A table fills in a null for each key that only other records have."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     if isinstance(value, dict):
         return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
