@@ -14,6 +14,5 @@ def tiny_model(vocab_size: int = GPT2_VOCAB_SIZE, width: int = 32) -> LlamaForCa
         intermediate_size=2 * width,
         num_hidden_layers=2,
         num_attention_heads=2,
-        use_cache=False,  # with a cache, transformers does not keep isolated documents apart
     )
     return LlamaForCausalLM(config)

@@ -41,6 +41,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     loader = stream.loader(args.batch_size, num_workers=1, pin_memory=True, audit=args.out / "audit")
     model = DistributedDataParallel(tiny_model(args.vocab_size).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    loader.follow(optimizer)  # so that a state fits the weights, whenever it is saved
 
     checkpoint = args.out / "checkpoint.pt"
     if checkpoint.exists():

@@ -2,18 +2,22 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.lanes.sharding import Shard, check_shard
-from streamdata.runtime.loading.iteration import StreamIterator, called_by_accelerate, iterate
+from streamdata.runtime.loading.accelerate_support import Caller, present_caller
+from streamdata.runtime.loading.isolating import ISOLATING_FIELDS
+from streamdata.runtime.loading.iteration import StreamIterator, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
 from streamdata.runtime.loading.preparing import LoaderKeywords, LoaderOptions
+from streamdata.runtime.loading.shared_epoch import SharedEpoch, is_validation
 from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.keywords import SourceKeywords
 from streamdata.transforms.interleave import InterleaveKeywords
@@ -23,10 +27,18 @@ if TYPE_CHECKING:
 
 
 class Stream(Pipeline, IterableDataset[dict[str, Any]]):
-    """An immutable, picklable description of data. Start one with `source`, `interleave` or `from_config`."""
+    """A picklable description of data, which only `set_epoch` changes. See `source`, `interleave` and `from_config`."""
 
     _group: Any = None
-    _sent_by_accelerate = False
+    _sent_by: Caller | None = None
+
+    @property
+    def _epoch(self) -> int:
+        return self._shared_epoch.number
+
+    @_epoch.setter
+    def _epoch(self, epoch: int) -> None:
+        self._shared_epoch = SharedEpoch(epoch)
 
     def shard(
         self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail = "repeat"
@@ -56,6 +68,23 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         changed._epoch = checked_epoch(epoch)
         return changed
 
+    def set_epoch(self, epoch: int) -> None:
+        """Gives the next loop over this stream, or over a loader or DataLoader of it, the order of that epoch.
+
+        It reaches persistent workers too. After `with_epoch(n)`, `epoch` counts from `n`.
+
+            for epoch in range(3):
+                stream.set_epoch(epoch)
+                for batch in data_loader: ...
+        """
+        epoch, has_epochs = checked_epoch(epoch, "set_epoch"), isinstance(self._run.length, Epochs)
+        if (has_epochs or is_validation(self._run)) and present_caller().accelerate:
+            return  # it numbers the loops over every data set
+        if has_epochs and epoch:
+            raise ConfigError(f"set_epoch({epoch}): under epochs, one loop goes through all of them. Remove the call.")
+        if not has_epochs:
+            self._shared_epoch.set(epoch)
+
     def loader(self, batch_size: int = 1, *, group: Any = None, **options: Unpack[LoaderKeywords]) -> Loader:
         """Batches for this rank, prefetched and resumable. It shards the stream unless that is done.
 
@@ -65,7 +94,7 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         """
         checked = LoaderOptions.checked("loader", {"batch_size": batch_size, **options})
         stream = self.shard(group=group) if self._shard is None else self
-        return Loader(stream._run, stream._shard or Shard(), stream._epoch, checked, group or stream._group)
+        return Loader(stream._run, stream._shard or Shard(), self._shared_epoch, checked, group or stream._group)
 
     def to_hf(self) -> "datasets.IterableDataset":
         """A `datasets.IterableDataset` of the same records. Tensors become lists."""
@@ -76,7 +105,8 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         return datasets.IterableDataset(ExamplesIterable(_numbered_examples, {"stream": self}))
 
     def __iter__(self) -> StreamIterator:
-        return iterate(self._run, self._shard, self._epoch, sent_by_accelerate=self._sent_by_accelerate)
+        caller = self._sent_by if get_worker_info() else None
+        return iterate(self._run, self._shard, self._epoch, caller or present_caller())
 
     def __len__(self) -> int:
         if (rows := self._run.timeline.rows) is None:
@@ -88,21 +118,22 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
+        twin.__dict__.update(self.__dict__, _shared_epoch=copy.copy(self._shared_epoch))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
+        return copy.copy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A process group cannot be pickled, and a spawned worker cannot see who started it.
-        return {**self.__dict__, "_group": None, "_sent_by_accelerate": called_by_accelerate()}
+        return {**self.__dict__, "_group": None, "_sent_by": present_caller() if get_spawning_popen() else None}
 
 
 def _numbered_examples(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
     tensors = stream._run.root.kind != "records"
     for number, item in enumerate(StreamIterator(stream._run, stream._shard or Shard(), stream._epoch)):
-        yield number, {name: value.tolist() for name, value in item.items()} if tensors else item
+        fields = (name for name in item if name not in ISOLATING_FIELDS)
+        yield number, {name: item[name].tolist() for name in fields} if tensors else item
 
 
 def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:

@@ -10,7 +10,6 @@ from streamdata.core.errors import StateError
 from streamdata.core.log import warn
 from streamdata.integrations.batches import Batches
 from streamdata.integrations.loaders import StreamLoaders
-from streamdata.integrations.placing import restore
 from streamdata.runtime.loading.loader import Loader
 from streamdata.runtime.states.format import STATE_FILE
 
@@ -18,18 +17,26 @@ from streamdata.runtime.states.format import STATE_FILE
 class StreamCheckpoints(StreamLoaders):
     _loader: Loader | None = None
     _checkpoint: Path | None = None
+    _is_starting = False  # so the next loader is the one that is trained on
+    _first_global_step = 0
 
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
         checkpoint = keywords.get("resume_from_checkpoint")
         self._checkpoint = None if checkpoint is None else Path(checkpoint)
-        return super()._inner_training_loop(*arguments, **keywords)
+        self._loader, self._is_starting = None, True
+        try:
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            self._is_starting = False
 
     def _resume(self, batches: Batches) -> int:
         """Moves the loader to the checkpoint, if any. Returns the Trainer's number for the step that it then is at."""
-        self._loader = batches.loader
+        self._loader, self._is_starting = batches.loader.follow(lambda: self.state.global_step), False
+        self._first_global_step = 0
         if self._checkpoint is None:
             return 0
         done = transformers.TrainerState.load_from_json(str(self._checkpoint / "trainer_state.json")).global_step
+        self._first_global_step = done
         if not self.args.ignore_data_skip:
             self._restore(batches, self._checkpoint, done)
         elif batches.dataset._run.continued is None:
@@ -46,18 +53,21 @@ class StreamCheckpoints(StreamLoaders):
                 start_over = "Resume from another checkpoint, or set ignore_data_skip to start the data over."
                 remedy = "Remove it, and the data is replayed." if replayable else start_over
                 raise StateError(f"{path} is damaged. {remedy}") from None
-            restore(loader, stream, state)
+            loader._restore(state)
         elif replayable:
             warn(f"{checkpoint} has no {STATE_FILE}, so its {done} steps of data are replayed.")
             loader.seek(loader.step + done)
         else:
             raise StateError(f"{checkpoint} has no {STATE_FILE}. Set ignore_data_skip to start the data over.")
 
+    def _checkpoint_folder(self, trial: Any) -> Path:
+        return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._loader is not None:
             state = self._loader.gather_state(dst=None if self.args.save_on_each_node else 0)
             if self.args.should_save:  # first, so that a checkpoint that looks whole has it
-                folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+                folder = self._checkpoint_folder(trial)
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
         super()._save_checkpoint(model, trial)

@@ -1,5 +1,6 @@
 """Evaluation on a stream: every row counts once, whatever the batches and ranks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -57,10 +58,15 @@ class StreamEvaluation(StreamLoaders):
         if not isinstance(dataloader, Batches):
             return super().evaluation_loop(dataloader, *arguments, **keywords)
         self._evaluated = totals = torch.zeros(2, dtype=torch.float64)
+        compute_metrics = self.compute_metrics
+        if compute_metrics and self.args.batch_eval_metrics:  # the Trainer knows the end only of accelerate's loaders
+            self.compute_metrics: Any = lambda found, **_: compute_metrics(
+                found, compute_result=dataloader.is_at_last_batch
+            )
         try:
             output = super().evaluation_loop(dataloader, *arguments, **keywords)
         finally:
-            self._evaluated = None
+            self._evaluated, self.compute_metrics = None, compute_metrics
         exact = totals.float() if self.args.device.type == "mps" else totals
         loss, tokens = self.accelerator.gather(exact.to(self.args.device)[None]).sum(dim=0).tolist()
         if tokens:
@@ -71,7 +77,7 @@ class StreamEvaluation(StreamLoaders):
         if self._evaluated is None or "labels" not in inputs:
             return super().prediction_step(model, inputs, *arguments, **keywords)
         labelled = (inputs["labels"] != IGNORED_LABEL).reshape(len(inputs["labels"]), -1)
-        tokens = int((labelled[:, 1:] if labelled.shape[1] > 1 else labelled).sum())
+        tokens = int((labelled[:, 1:] if labelled.shape[1] > 1 and self._shifts_labels else labelled).sum())
         self.gather_function = self._gathering_real_rows(labelled.any(dim=1))
         loss, logits, labels = super().prediction_step(model, inputs, *arguments, **keywords)
         if loss is not None and tokens:
@@ -87,6 +93,8 @@ class StreamEvaluation(StreamLoaders):
         def gather(values: Any) -> Any:
             if isinstance(values, list | tuple):
                 return type(values)(map(gather, values))
+            if isinstance(values, Mapping):
+                return {name: gather(value) for name, value in values.items()}
             gathered = self.accelerator.gather(values)
             return gathered[order] if torch.is_tensor(gathered) and len(gathered) == len(everywhere) else gathered
 

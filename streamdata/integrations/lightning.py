@@ -6,9 +6,12 @@ from typing import Any, Unpack, cast
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from streamdata.core.errors import ConfigError
-from streamdata.integrations.placing import for_evaluation, for_training, restore
+from streamdata.integrations.lightning_interruptions import RequeueBetweenBatches, with_other_ranks
+from streamdata.integrations.placing import for_evaluation, for_training
+from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.loading.loader import Loader
 from streamdata.runtime.loading.preparing import LoaderKeywords
+from streamdata.runtime.states.format import StateDict
 from streamdata.stream import Stream
 
 _UNSET_EPOCHS = (None, -1, 1000)  # what Lightning makes of no `max_epochs`
@@ -25,6 +28,7 @@ class StreamDataModule(LightningDataModule):
             raise ConfigError("StreamDataModule needs the length of the run. End the stream with steps or epochs.")
         self._train, self._validation, self._batch_size, self._options = train, validation, batch_size, options
         self._steps_taken_from_stream: int | None = None
+        self._last_whole_state: StateDict | None = None
         self.loader: Loader | None = None
 
     @property
@@ -41,7 +45,8 @@ class StreamDataModule(LightningDataModule):
         if stage != "fit":
             return
         trainer, stream = self._trainer, for_training(self._train, *self._layout)
-        self.loader = loader = stream.loader(self._batch_size, **self._options)
+        self.loader = loader = stream.loader(self._batch_size, **self._options).follow(lambda: trainer.global_step)
+        self._last_whole_state = None
         if len(stream._run.timeline.batch_sizes) > 1:
             raise ConfigError(
                 "Lightning cannot follow a schedule of batch sizes. Train with one size, and go on with the next in "
@@ -61,7 +66,8 @@ class StreamDataModule(LightningDataModule):
         self._end_after(0)
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         follower = _Follower(loader, self._layout[1], stream._run.timeline.end_step)
-        callbacks[:] = [follower, *(callback for callback in callbacks if not isinstance(callback, _Follower))]
+        others = [callback for callback in callbacks if not isinstance(callback, _Follower | RequeueBetweenBatches)]
+        callbacks[:] = [follower, *others, RequeueBetweenBatches()]
 
     def _end_after(self, steps_done: int) -> None:
         last = steps_done + cast(int, self._train._run.timeline.end_step) - cast(Loader, self.loader).step
@@ -75,18 +81,45 @@ class StreamDataModule(LightningDataModule):
         if self._validation is None:
             return []
         options = self._options | {"audit": None}
-        return for_evaluation(self._validation, *self._layout).loader(self._batch_size, **options)
+        return _SameBatches(for_evaluation(self._validation, *self._layout).loader(self._batch_size, **options))
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning asks every process and writes the first one's answer, so each answers for all."""
         if self.loader is None:
             return {}
-        return {"state": self.loader.gather_state(), "global_step": self._trainer.global_step}
+        saved: dict[str, Any] = {"global_step": self._trainer.global_step}
+        if self._trainer.interrupted:  # the others may be stuck in a step, or dead
+            state = with_other_ranks(self.loader.state_dict(), *self._layout)
+            if len(state["lanes"]) < self._train._run.lanes:
+                return saved | {"state": state, "replay_from": self._last_whole_state}
+        else:
+            state = self.loader.gather_state()
+        self._last_whole_state = state
+        return saved | {"state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.loader is not None and self._trainer.state.fn == "fit":
-            restore(self.loader, self._train, state_dict["state"])
-            self._end_after(state_dict["global_step"])
+        if self.loader is None or self._trainer.state.fn != "fit":
+            return
+        self._last_whole_state = state_dict.get("replay_from", state_dict["state"])
+        if self._last_whole_state is not None:
+            self.loader._restore(self._last_whole_state)
+        if "replay_from" in state_dict:
+            self.loader.seek(state_dict["state"]["step"])
+        self._end_after(state_dict["global_step"])
+
+
+class _SameBatches:
+    """Each validation gets the same epoch, so that their losses can be compared."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._epoch = loader, loader.epoch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loader._move(Position(self._epoch))
+        yield from self._loader
 
 
 class _Batches:
@@ -115,8 +148,14 @@ class _Follower(Callback):
         self._loader, self._round, self._end_step = loader, world_size * loader.batch_size, end_step
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning finds the ends of steps and of the data by its count of batches, which was the old layout's."""
-        progress = trainer.fit_loop.epoch_loop.batch_progress
+        """Lightning finds the ends of steps and of the data by its count of batches.
+
+        That was the old layout's, and may include batches of a step that was not finished.
+        """
+        loop: Any = trainer.fit_loop.epoch_loop
+        progress, uncounted = loop.batch_progress, int(loop.restarted_on_train_batch_end)
+        for counts in (progress.current, progress.total):
+            counts.ready = counts.started = counts.processed = counts.completed + uncounted
         progress.increment_by(self._loader.state_dict()["row"] // self._round - progress.current.ready)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:

@@ -128,7 +128,7 @@ class StreamPacing(StreamLoaders):
         """One epoch of a stream without a length. A checkpoint may have left nothing of it."""
         loader = batches.loader
         if given["epoch"] > given["epochs_trained"]:
-            loader.set_epoch(loader.epoch + 1)
+            loader.set_epoch(loader._position.epoch + 1)  # also where a callback has cut the last one short
         if given["epoch"] == given["epochs_trained"] and given["resume_from_checkpoint"] is not None:
             self._load_rng_state(given["resume_from_checkpoint"])  # before a data_collator draws from it
             given["resume_from_checkpoint"] = None

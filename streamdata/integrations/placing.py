@@ -1,10 +1,8 @@
-"""Puts a stream where a framework's process stands: at its rank, and at its checkpoint."""
+"""Puts a stream where a framework's process stands: at its rank."""
 
 import copy
-from typing import Any
 
 from streamdata.core.errors import ConfigError
-from streamdata.runtime.loading.loader import Loader
 from streamdata.runtime.program.length import Tail
 from streamdata.stream import Stream
 
@@ -32,10 +30,3 @@ def for_evaluation(stream: Stream, rank: int, world_size: int) -> Stream:
     """Ranks are evened out with rows that have no labels, so that no row counts twice."""
     tail = tail_of(stream) if stream._run.root.kind == "records" else "pad"
     return unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail)
-
-
-def restore(loader: Loader, stream: Stream, state: Any) -> None:
-    """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
-    continued = stream._run.continued
-    if not (continued and isinstance(state, dict) and state.get("step", -1) == continued.step):
-        loader.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""The next-token loss of each source, taken from the forward pass that the Trainer makes anyway."""
+"""The loss of each source, taken from the forward pass that the Trainer makes anyway."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,8 +17,8 @@ _TOKENS_AT_ONCE = 1024  # so that no second copy of all the logits is made
 class SourceTotals:
     """Each source's summed loss and number of labelled tokens. A token counts for its own source, not its context's."""
 
-    def __init__(self, names: list[str], device: torch.device) -> None:
-        self._names = names
+    def __init__(self, names: list[str], device: torch.device, *, shift: int) -> None:
+        self._names, self._shift = names, shift
         exact = torch.float32 if device.type == "mps" else torch.float64
         self._totals = torch.zeros(len(names), 2, dtype=exact, device=device)
 
@@ -30,12 +30,13 @@ class SourceTotals:
                 f"loss_by_source needs '{missing[0]}' in each batch. End the stream with pack or pad, and remove "
                 "any data_collator that leaves it out. For DPO, remove loss_by_source."
             )
-        labels, sources = (field[:, 1:].to(self._totals.device) for field in (batch["labels"], batch.pop("source_ids")))
+        fields = (batch["labels"], batch.pop("source_ids"))
+        labels, sources = (field[:, self._shift :].to(self._totals.device) for field in fields)
 
         def add(_: Any, __: Any, outputs: Any) -> None:
             hook.remove()
             labelled = labels != IGNORED_LABEL
-            losses = _token_losses(outputs, labels).to(self._totals) * labelled
+            losses = _token_losses(outputs, labels, self._shift).to(self._totals) * labelled
             self._totals.index_add_(
                 0, sources.clamp(min=0).flatten(), torch.stack([losses, labelled], -1).flatten(0, 1)
             )
@@ -51,19 +52,19 @@ class SourceTotals:
 
 
 @torch.no_grad()
-def _token_losses(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+def _token_losses(outputs: Any, labels: torch.Tensor, shift: int) -> torch.Tensor:
     named = outputs if isinstance(outputs, Mapping) else {}
     if (log_probs := named.get("log_probs")) is not None and log_probs.shape == labels.shape:  # TRL's fused head
         return -torch.as_tensor(log_probs)
     logits = named.get("logits")
-    if logits is None or logits.shape[:-1] != (len(labels), labels.shape[1] + 1):
+    if logits is None or logits.shape[:-1] != (len(labels), labels.shape[1] + shift):
         raise ConfigError(
             "loss_by_source needs the model's `logits` for every token, and a fused loss or context parallelism "
             "withholds them. Turn that off, or remove loss_by_source."
         )
     losses = [
         torch.nn.functional.cross_entropy(part.float(), targets.to(part.device), reduction="none")
-        for row, row_labels in zip(logits[:, :-1], labels, strict=True)
+        for row, row_labels in zip(logits[:, : labels.shape[1]], labels, strict=True)
         for part, targets in zip(row.split(_TOKENS_AT_ONCE), row_labels.split(_TOKENS_AT_ONCE), strict=True)
     ]
     return torch.cat(losses).view(labels.shape)
@@ -74,8 +75,9 @@ class SourceLoss(StreamLoaders):
     _evaluated_by_source: SourceTotals | None = None
 
     def _totals_for(self, batches: Any) -> SourceTotals | None:
-        wanted = self._loss_by_source and isinstance(batches, Batches)
-        return SourceTotals(batches.loader.source_names, self.args.device) if wanted else None
+        if not (self._loss_by_source and isinstance(batches, Batches)):
+            return None
+        return SourceTotals(batches.loader.source_names, self.args.device, shift=int(self._shifts_labels))
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         with _watching(self._trained_by_source, model, inputs):

@@ -11,7 +11,8 @@ from torchtitan.components.data.loader import BaseDataLoader
 
 from streamdata.config import from_config
 from streamdata.core.errors import ConfigError
-from streamdata.integrations.placing import for_training, restore
+from streamdata.integrations.placing import for_training
+from streamdata.runtime.loading.trained_place import OptimizerSteps
 from streamdata.stream import Stream
 
 
@@ -50,6 +51,7 @@ class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._repeats = config.repeat and given._run.length is None
         options: Any = config.loader_options | {"shift": True, "source_ids": True}
         self.loader = self._stream.loader(num_tokens_per_microbatch // length, **options)
+        self.loader.follow(OptimizerSteps())  # torchtitan tells a loader of neither its optimizers nor its steps
         self.max_num_documents = config.max_num_documents
         context = DatasetBuildContext(
             tokenizer=tokenizer,
@@ -64,7 +66,7 @@ class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         yield from map(self._microbatch, self.loader)
         while self._repeats and self.loader.step > 0:  # an empty stream ends
-            self.loader.set_epoch(self.loader.epoch + 1)
+            self.loader.set_epoch(self.loader._position.epoch + 1)
             yield from map(self._microbatch, self.loader)
 
     def _microbatch(self, batch: dict[str, torch.Tensor]) -> TokenizedTrainingMicrobatch:
@@ -86,7 +88,7 @@ class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]
         return self.loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        restore(self.loader, self._stream, state_dict)
+        self.loader._restore(state_dict)
 
     def close(self) -> None:
         self.loader.close()

@@ -11,22 +11,28 @@ import transformers
 from streamdata.core.errors import ConfigError
 from streamdata.core.log import warn
 from streamdata.integrations import trl_options
-from streamdata.integrations.batches import Batches, WatchedCollator
-from streamdata.integrations.checkpoints import StreamCheckpoints
+from streamdata.integrations.auto_batch_size import AutoBatchSize
+from streamdata.integrations.batches import Batches
 from streamdata.integrations.evaluation import StreamEvaluation
+from streamdata.integrations.isolated_batches import IsolationCheck
 from streamdata.integrations.loaders import holds_streams
 from streamdata.integrations.pacing import StreamPacing
 from streamdata.integrations.placing import for_training, tail_of, unsharded
+from streamdata.integrations.preemption import agree_on_jit_checkpoints
 from streamdata.integrations.preferences import PairEvaluation, stand_in_for_pairs
 from streamdata.integrations.source_loss import SourceLoss
+from streamdata.integrations.token_counts import TokenCounts
 from streamdata.stream import Stream
 
 
-class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoints, StreamPacing):
+class TrainerMixin(
+    IsolationCheck, TokenCounts, SourceLoss, PairEvaluation, StreamEvaluation, AutoBatchSize, StreamPacing
+):
     """Put it first among the bases of a Trainer: `class SFT(sd.TrainerMixin, trl.SFTTrainer)`.
 
     `train_dataset` and `eval_dataset` may then be streams. `loader_options=` are passed to the training loader.
-    `loss_by_source=True` logs `loss/NAME` and `eval_loss/NAME` for each source.
+    `loss_by_source=True` logs `loss/NAME` and `eval_loss/NAME` for each source. `check_isolation=False` leaves out
+    the trial of whether the model keeps isolated documents apart.
     """
 
     def __init__(
@@ -34,12 +40,16 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
         *arguments: Any,
         loader_options: Mapping[str, Any] | None = None,
         loss_by_source: bool = False,
+        check_isolation: bool = True,
         **keywords: Any,
     ) -> None:
         names = inspect.signature(super().__init__).parameters
         keywords = dict(zip(names, arguments, strict=False)) | keywords
         given = {key: keywords[key] for key in ("train_dataset", "eval_dataset") if keywords.get(key) is not None}
         streams = {key: data for key, data in given.items() if holds_streams(data)}
+        if streams:
+            trl_options.require_trainer_of_tokens(type(self))
+        self._pads_packed_rows = isinstance(getattr(keywords.get("args"), "pad_to_multiple_of", None), int)
         if "train_dataset" in streams and trl_options.is_trl(type(self)) and (args := keywords.get("args")):
             trl_options.warn_of_replaced(args, keywords, streams["train_dataset"])
             if streams.keys() == given.keys():
@@ -47,10 +57,12 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
         self._start_with_stand_ins(keywords, streams)
         self._loader_options = dict(loader_options or {})
         self._loss_by_source = loss_by_source or bool(self._loader_options.get("source_ids"))
-        self._own_collator = keywords.get("data_collator") and WatchedCollator(keywords["data_collator"])
+        self._own_collator = keywords.get("data_collator")
+        self._check_isolation = check_isolation
         self._steps_taken_from_stream: int | None = None
         if "train_dataset" in streams:
             self._check_arguments(streams["train_dataset"])
+            agree_on_jit_checkpoints(self.callback_handler.callbacks)
 
     def _start_with_stand_ins(self, keywords: dict[str, Any], streams: dict[str, Any]) -> None:
         """Subclasses check and tokenize their data sets, and a stream is ready as it is."""
@@ -70,8 +82,9 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
     def _check_arguments(self, stream: Stream) -> None:
         if self.args.max_steps <= 0:
             self.args: Any = copy.copy(self.args)  # it gets a length, and the caller may use it for another stream
-        if not self.args.dataloader_in_order or self.args.train_sampling_strategy != "random":
-            warn("dataloader_in_order and train_sampling_strategy have no effect on a stream, which has its own order.")
+        if not getattr(self.args, "dataloader_in_order", True):
+            warn("dataloader_in_order has no effect on a stream, which is always in order.")
+        self._refuse_other_orders(stream)
         if self._loader_options.get("shift"):
             raise ConfigError("loader_options: the Trainer's models shift the labels themselves. Remove shift.")
         has_length = stream._run.length is not None
@@ -80,6 +93,29 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
             warn("num_train_epochs has no effect on a stream that ends with steps or epochs. Remove it.")
         if has_length and stream._run.continued is None:
             self._end_at(cast(int, stream._run.timeline.end_step) - stream._run.timeline.first_step)
+
+    def _refuse_other_orders(self, stream: Stream) -> None:
+        if (strategy := self.args.train_sampling_strategy) not in {"random", "sequential"}:
+            raise ConfigError(
+                f"train_sampling_strategy='{strategy}' needs all rows at once, which a stream does not hold. Remove "
+                "it. To spare padding, use pack(strategy='best_fit', isolate=True)."
+            )
+        if (seed := self.args.data_seed) not in {None, stream._run.seed}:
+            raise ConfigError(
+                f"data_seed is {seed}, but the stream has its own seed, {stream._run.seed}. Remove data_seed, or "
+                f"for another order use stream.with_seed({seed})."
+            )
+        if self.accelerator.split_batches and self.args.world_size > 1:
+            raise ConfigError(
+                "accelerator_config: with a stream each rank makes its own batches, so none is split. Remove "
+                "split_batches, and divide per_device_train_batch_size by the number of ranks."
+            )
+        if self.get_sp_size() > 1:
+            raise ConfigError(
+                "DeepSpeed's Ulysses passes batches between its ranks, so a stream's rows would be trained several "
+                "times. Use context parallelism (cp_size) in place of sp_size, or give transformers' own Trainer "
+                "stream.to_hf()."
+            )
 
     @property
     def _max_steps_is_given(self) -> bool:
@@ -100,7 +136,11 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
         stream = for_training(self._with_length(self.train_dataset), *self._layout)
         if stream._run.length is not None:
             self._require_batch_sizes(stream)
-        batches = self._batches(stream, self._train_batch_size, **self._loader_options)
+        # Another caller's loader must leave no mark on the run, and may be used by one rank alone.
+        aside = {"audit": None, "relay": False} if self.is_in_train and not self._is_starting else {}
+        batches = self._batches(stream, self._train_batch_size, **self._loader_options | aside)
+        if not self._is_starting:
+            return batches
         self._trained_by_source, done = self._totals_for(batches), self._resume(batches)
         if stream._run.length is not None:
             self._end_at(done + cast(int, stream._run.timeline.end_step) - batches.loader.step)

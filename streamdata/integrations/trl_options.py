@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from streamdata.core.errors import ConfigError
 from streamdata.core.log import warn
 from streamdata.stream import Stream
 
@@ -17,6 +18,7 @@ _REPLACED_BY = {
     "assistant_only_loss": "chat, which labels only the answers",
     "completion_only_loss": "chat, which labels only the answers",
     "dataset_text_field": "tokenize(column=...)",
+    "eos_token": "tokenizer",
     "chat_template_path": "chat(template=...)",
     "shuffle_dataset": "shuffle",
     "formatting_func": "format",
@@ -25,6 +27,16 @@ _REPLACED_BY = {
 
 def is_trl(trainer: type) -> bool:
     return any(base.__module__.startswith("trl.") for base in trainer.__mro__)
+
+
+def require_trainer_of_tokens(trainer: type) -> None:
+    """TRL's other trainers sample, repeat or pair up their records as they load them."""
+    names = [base.__name__ for base in trainer.__mro__ if base.__module__.startswith("trl.")]
+    if names and not {"SFTTrainer", "DPOTrainer", "RewardTrainer"} & set(names):
+        raise ConfigError(
+            f"TRL's {names[0]} makes its own batches from records, so it takes no stream. Give it "
+            "stream.to_hf(), of a stream that is not tokenized, and set max_steps. It needs no mixin."
+        )
 
 
 def warn_of_replaced(args: Any, keywords: Mapping[str, Any], stream: Any) -> None:

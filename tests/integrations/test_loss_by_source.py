@@ -4,6 +4,7 @@ import trl
 
 import streamdata as sd
 from tests.integrations.tiny import arguments, mean_loss, model, two_sources, warnings_in
+from tests.tokenization.helpers import byte_level, wrapped
 
 
 class SFT(sd.TrainerMixin, trl.SFTTrainer):
@@ -67,3 +68,18 @@ def test_a_capped_validation_stream_with_a_length_counts_each_row_once(tmp_path,
     metrics = trainer.evaluate(rows.epochs(1, global_batch_size=4, tail="pad"))
     expected = pytest.approx(mean_loss(model(), list(documents.validation(source="web", limit=5))), rel=1e-6)
     assert [metrics["eval_loss"], metrics["eval_loss/web"]] == [expected, expected]
+
+
+def test_a_masked_language_model_gets_its_own_loss(tmp_path):
+    tokenizer = wrapped(byte_level(), special=["<mask>", "<pad>"], mask_token="<mask>", pad_token="<pad>")
+    two_sources(tmp_path)
+    rows = sd.source(tmp_path / "web").tokenize(tokenizer).pack(32).steps(1, global_batch_size=4)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(tokenizer), initializer_range=1.0, **sizes)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5)
+    network, settings = transformers.BertForMaskedLM(config), arguments(tmp_path, per_device_eval_batch_size=1)
+    trainer = sd.Trainer(network, settings, collator, rows, loss_by_source=True)
+    trainer.train()
+    logged, metrics = trainer.state.log_history[0], trainer.evaluate(rows)
+    assert logged["loss/source"] == pytest.approx(logged["loss"], rel=1e-5)
+    assert metrics["eval_loss/source"] == pytest.approx(metrics["eval_loss"], rel=1e-5)

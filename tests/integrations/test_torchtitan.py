@@ -48,3 +48,13 @@ def test_sizes_that_do_not_fit_the_stream_are_refused(documents):
     with pytest.raises(sd.ConfigError, match=r"max_num_documents is 2\. Raise it"):
         next(iter(build(config)))
     assert list(build(replace(config, max_num_documents=30, repeat=False)))
+
+
+def test_a_state_is_that_of_the_last_optimizer_step(documents):
+    config = StreamDataLoader.Config(stream=documents.pack(256).steps(3, global_batch_size=4))
+    loader, resumed = build(config), build(config)
+    for number, _ in enumerate(islice(loader, 3)):
+        if number == 1:
+            torch.optim.SGD([torch.zeros(1)]).step()
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch.input.tolist() for batch in resumed] == [batch.input.tolist() for batch in build(config)][2:]

@@ -1,4 +1,5 @@
 import os
+import pickle
 import random
 import signal
 import socket
@@ -61,15 +62,105 @@ def test_ranks_take_equal_steps_when_a_filter_empties_a_file(tmp_path):
     assert [len(list(stream.shard(rank, 2).loader(2))) for rank in range(2)] == [2, 2]
 
 
-def test_epochs_hold_the_same_records_in_another_order(tmp_path):
+def names_in(stream, epoch):
+    return [record["id"] for record in stream.with_epoch(epoch)]
+
+
+def test_each_loop_is_the_next_epoch_also_after_closing_or_resuming(tmp_path):
     write_shards(tmp_path, 50)
     stream = sd.source(tmp_path).shuffle()
-    loader = stream.loader(8, num_workers=1)
-    first = ids(loader)
-    assert ids(loader) == first
-    loader.set_epoch(1)
-    assert ids(loader) == [record["id"] for record in stream.with_epoch(1)] != first
-    assert sorted(ids(loader)) == sorted(first)
+    orders = [names_in(stream, epoch) for epoch in range(4)]
+    assert len(set(map(tuple, orders))) == 4
+    assert len({tuple(sorted(order)) for order in orders}) == 1
+    with stream.loader(8, num_workers=1) as loader:
+        assert [ids(loader), ids(loader)] == orders[:2]
+    resumed = stream.loader(5)
+    resumed.load_state_dict(loader.state_dict())
+    assert (loader.epoch, resumed.epoch) == (2, 2)
+    assert ids(loader) == ids(resumed) == orders[2]
+    loader.set_epoch(3)
+    assert (loader.step, ids(loader)) == (0, orders[3])
+    for _ in range(2):
+        stream.set_epoch(1)
+        assert ids(loader) == orders[1]
+
+
+def test_a_run_with_a_length_and_validation_data_are_the_same_in_every_loop(tmp_path):
+    write_shards(tmp_path, 50)
+    records = sd.source(tmp_path).holdout(0.5).shuffle()
+    for stream in (records.validation(), records.steps(3, global_batch_size=8)):
+        loader = stream.loader(8)
+        assert ids(loader) == ids(loader) == names_in(stream, 0)
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_set_epoch_reaches_a_plain_dataloader_and_its_persistent_workers(tmp_path, context):
+    write_shards(tmp_path, 30)
+    stream = sd.source(tmp_path).shuffle()
+    derived, copied = stream.with_seed(42), pickle.loads(pickle.dumps(stream))
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context} if context else {}
+    loader = torch.utils.data.DataLoader(stream, batch_size=4, **workers)
+    assert ids(loader) == names_in(stream, 0)
+    for epoch in (1, 0, 5):
+        stream.set_epoch(epoch)
+        assert ids(loader) == names_in(stream, epoch)
+    assert ids(derived.loader()) == ids(copied.loader()) == names_in(stream, 0)
+    assert ids(stream.shard(0, 1).loader()) == ids(pickle.loads(pickle.dumps(stream)).loader()) == names_in(stream, 5)
+
+
+def test_set_epoch_counts_from_with_epoch_and_is_refused_under_epochs(tmp_path):
+    write_shards(tmp_path, 30)
+    stream = sd.source(tmp_path).shuffle()
+    later, counted = stream.with_epoch(3), stream.epochs(2, global_batch_size=2)
+    later.set_epoch(1)
+    assert ids(later.loader()) == names_in(stream, 4)
+    counted.set_epoch(0)
+    with pytest.raises(sd.ConfigError, match="one loop goes through all of them"):
+        counted.set_epoch(1)
+    with pytest.raises(sd.ConfigError, match="set_epoch"):
+        stream.set_epoch(-1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_get_the_same_rows_only_if_asked(rows, monkeypatch, workers):
+    expected = rows_of(rows)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(sd.ConfigError, match=r"all 2 ranks would get the same rows.*shard\(\).*shard\(0, 1\)"):
+        list(torch.utils.data.DataLoader(rows, num_workers=workers))
+    assert batch_rows(torch.utils.data.DataLoader(rows.shard(0, 1), 64, num_workers=workers)) == expected
+
+
+@pytest.mark.parametrize("by_optimizer", [True, False])
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_loader_that_follows_the_steps_saves_the_last_finished_one(rows, by_optimizer, has_length):
+    stream = rows.steps(9, global_batch_size=6) if has_length else rows
+    optimizer, steps, expected = torch.optim.SGD([torch.zeros(1)]), [], rows_of(stream)
+    loader = stream.loader(2).follow(optimizer if by_optimizer else steps.__len__)
+
+    def next_row():
+        resumed = stream.loader(1)
+        resumed.load_state_dict(loader.gather_state())
+        return batch_rows(islice(resumed, 1))[0]
+
+    for number, _ in enumerate(islice(loader, 8), 1):
+        assert next_row() == expected[6 * len(steps)]
+        if number % 3 == 0:
+            steps.append(optimizer.step())
+            assert next_row() == expected[6 * len(steps)]
+    loader.close()
+    assert next_row() == expected[12]
+    loader.seek(0)
+    assert next_row() == expected[0]
+
+
+@pytest.mark.parametrize(("device", "pins"), [("xpu", True), ("cuda", True), ("mps", False), (None, False)])
+def test_memory_is_pinned_for_any_accelerator_that_can(rows, monkeypatch, device, pins):
+    pinned = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: device and torch.device(device))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
+    batch = next(iter(rows.loader(2, pin_memory=True)))
+    assert len(pinned) == len(batch) * pins
 
 
 def test_length_and_step(rows):

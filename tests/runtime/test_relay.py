@@ -1,11 +1,15 @@
 """With `relay` each lane runs once in the job, and nothing else changes."""
 
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
+import torch
 
 import streamdata as sd
+from streamdata.runtime.lanes.relay import _Team
 from tests.support.data import batch_rows, rows_of, write_shards
 from tests.support.jobs import ROOT, finished, torchrun
 from tests.support.training import audited_rows
@@ -64,7 +68,23 @@ def test_errors_and_deaths_reach_every_rank(job):
     for rank, seen in enumerate(job[1]):
         assert "part-003.jsonl, line 1001" in seen["bad"]
         assert "the ranks differ" in seen["unlike"]
+        assert "gloo cannot connect the ranks" in seen["no gloo"]
+        assert "GLOO_SOCKET_IFNAME (now nowhere0)" in seen["no gloo"]
         assert rank == 1 or "another rank has died" in seen["dead"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the name of the loopback interface")
+def test_relay_stays_on_the_cpu_whatever_the_default_device(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+
+    def member(rank):
+        with torch.device("meta"):
+            team = _Team(store, "team", rank, 2)
+            return team.scatter([0], None if rank else ["first", "second"]), team.agree(None)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(member, range(2))) == [(["first"], None), (["second"], None)]
 
 
 def test_relay_needs_a_process_group_unless_the_rank_is_alone(tmp_path):

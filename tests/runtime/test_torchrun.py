@@ -48,19 +48,21 @@ def test_checkpoints_groups_and_accelerate(tmp_path, s3):
 
     def job(ranks, task):
         with torchrun(ranks, COLLECTIVES, config, tmp_path, task) as process:
-            output = finished(process)
-        return output, [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
+            finished(process)
+        return [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
 
-    output, ranks = job(2, "save")
-    assert output.count("all 2 ranks see the same rows") == 1
-    for rank, seen in enumerate(ranks):
+    for rank, seen in enumerate(job(2, "save")):
+        assert "all 2 ranks would get the same rows" in seen["not sharded"]
+        assert seen["use_cache"] == [False]
+        assert "set dispatch_batches=False" in seen["dispatched"]
         assert seen["steps"] == 2
         assert seen["unsharded"] == seen["peers"] == expected
         assert seen["peer lanes"] == 8
-        assert seen["prepared loader"] == expected[rank::2]
+        assert seen["prepared loader"] == expected[:36][rank::2]
         own_halves = [row for start in range(6 * rank, 72, 12) for row in expected[start : start + 6]]
         assert seen["accelerate True"] == seen["accelerate False"] == own_halves
         assert "would shard it again" in seen["twice 0"]
         assert "would shard it again" in seen["twice 1"]
 
-    assert [seen["resumed"] for seen in job(3, "load")[1]] == [expected[36:][rank::3] for rank in range(3)]
+    for rank, seen in enumerate(job(3, "load")):
+        assert seen["resumed"] == seen["resumed by accelerate"] == expected[36:][rank::3]

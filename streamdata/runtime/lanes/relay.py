@@ -6,6 +6,7 @@ that leaves or dies closes its sockets, and the others notice at once.
 """
 
 import math
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -36,13 +37,24 @@ def check_group(shard: Shard, group: Any) -> None:
         )
 
 
+def _number(value: int) -> torch.Tensor:
+    return torch.tensor([value], device="cpu")  # whatever the default device is
+
+
 class _Team:
     """Some ranks. Only this object refers to their group, as the sockets close when the last reference goes."""
 
     def __init__(self, store: Any, name: str, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         own_store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
-        self._group: Any = size > 1 and dist.ProcessGroupGloo(own_store, rank, size, _TIMEOUT)
+        try:
+            self._group: Any = size > 1 and dist.ProcessGroupGloo(own_store, rank, size, _TIMEOUT)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"relay: gloo cannot connect the ranks ({first_line(error)}). Set GLOO_SOCKET_IFNAME (now "
+                f"{os.environ.get('GLOO_SOCKET_IFNAME') or 'unset'}) to a network interface that joins the nodes, "
+                "or set relay=False."
+            ) from error
 
     def scatter(self, senders: list[int], outgoing: list[Any] | None) -> list[Any]:
         """What each of the senders has for this rank. `outgoing` is what this one has for each rank."""
@@ -50,11 +62,11 @@ class _Team:
         for rank, value in enumerate(outgoing or ()):
             if rank != self.rank:
                 data = torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
-                pending += [self._group.send([torch.tensor([len(data)])], rank, 0), self._group.send([data], rank, 1)]
+                pending += [self._group.send([_number(len(data))], rank, 0), self._group.send([data], rank, 1)]
         received = {self.rank: outgoing[self.rank]} if outgoing else {}
         for sender in others:
-            self._group.recv([size := torch.zeros(1, dtype=torch.int64)], sender, 0).wait()
-            self._group.recv([data := torch.empty(int(size), dtype=torch.uint8)], sender, 1).wait()
+            self._group.recv([size := _number(0)], sender, 0).wait()
+            self._group.recv([data := torch.empty(int(size), dtype=torch.uint8, device="cpu")], sender, 1).wait()
             received[sender] = pickle.loads(data.numpy().data)
         for work in pending:
             work.wait()
@@ -64,7 +76,7 @@ class _Team:
         """The error of any rank. No rank gets past this before all have reached it."""
         if not self._group:
             return error
-        self._group.allreduce([teller := torch.tensor([self.rank if error else -1])], dist.ReduceOp.MAX).wait()
+        self._group.allreduce([teller := _number(self.rank if error else -1)], dist.ReduceOp.MAX).wait()
         if teller < 0:
             return None
         found: Exception = self.scatter([int(teller)], [error] * self.size if teller == self.rank else None)[0]

@@ -92,8 +92,16 @@ def without_padding(rows: Dense, *, shifted: bool = False) -> Batch:
         labels[:, 0] = IGNORED_LABEL  # no row's first token was predicted while the rows stood apart
     flat = {"input_ids": rows.fields["input_ids"][filled], "labels": labels[filled], "position_ids": positions}
     flat |= {"source_ids": rows.fields["source_ids"][filled]} if "source_ids" in rows.fields else {}
-    edges = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
     batch: Batch = {name: _tensor(array[None]) for name, array in flat.items()}
+    return batch | document_edges(batch["position_ids"])
+
+
+def document_edges(position_ids: torch.Tensor) -> Batch:
+    """Of one flat row, as the kernels of attention and recurrent layers take them."""
+    starts = position_ids.numpy()[0] == 0
+    edges = np.append(np.flatnonzero(starts), len(starts)).astype(np.int32)
+    fields: Batch = {}
     for side in "qk":
-        batch |= {f"cu_seq_lens_{side}": torch.tensor(edges), f"max_length_{side}": int(np.diff(edges).max())}
-    return batch
+        fields[f"cu_seq_lens_{side}"] = torch.from_numpy(edges.copy())
+        fields[f"max_length_{side}"] = int(np.diff(edges).max())
+    return fields

@@ -1,24 +1,23 @@
 """A stream iterated row by row, as a plain DataLoader does, and the ways in which that can go wrong."""
 
-import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FrameType
 
 from torch.utils.data import get_worker_info
 
 from streamdata.core.errors import ConfigError
-from streamdata.core.log import Notices, launched_as
+from streamdata.core.log import Notices
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.sharding import Shard, warn_of_repeated_work
+from streamdata.runtime.loading.accelerate_support import Caller
 from streamdata.runtime.loading.batches import Batch, as_items, rows_at_once
 from streamdata.runtime.loading.feed import Supply, open_feed
+from streamdata.runtime.loading.isolating import isolated_row
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
 from streamdata.runtime.states.format import StateDict
 
-_SHARDING_WRAPPERS = {"IterableDatasetShard", "DataLoaderDispatcher", "DataLoaderShard"}
 _notices = Notices()
 
 
@@ -45,7 +44,8 @@ class StreamIterator:
             if found is None:
                 raise StopIteration
             self._items, self._position = found
-        return self._items.popleft()
+        item, rows = self._items.popleft(), self._run.program.rows
+        return isolated_row(item) if rows and rows.isolate else item
 
     def state_dict(self) -> StateDict:
         row = self._position.row - len(self._items) * self._shard.world_size
@@ -65,7 +65,7 @@ def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[
             yield deque(as_items(content, run)), feed.position
 
 
-def iterate(run: Run, shard: Shard | None, epoch: int, *, sent_by_accelerate: bool) -> StreamIterator:
+def iterate(run: Run, shard: Shard | None, epoch: int, caller: Caller) -> StreamIterator:
     worker = get_worker_info()
     # Each worker of a plain DataLoader builds whole batches, so splitting rows among them would move rows across steps.
     if worker is not None and worker.id > 0:
@@ -73,26 +73,31 @@ def iterate(run: Run, shard: Shard | None, epoch: int, *, sent_by_accelerate: bo
     if worker is not None and worker.num_workers > 1:
         _notices.warn("In a plain DataLoader only the first worker runs a stream. To use more, call stream.loader().")
     warn_of_repeated_work(run, shard or Shard())
-    accelerated = sent_by_accelerate or called_by_accelerate()
-    if shard is not None and shard.world_size > 1 and accelerated:
+    _check_caller(run, shard, caller)
+    return StreamIterator(run, shard or Shard(), epoch)
+
+
+def _check_caller(run: Run, shard: Shard | None, caller: Caller) -> None:
+    several = caller.world_size > 1
+    if several and caller.accelerate and shard is not None and shard.world_size > 1:
         raise ConfigError(
             "This stream is sharded, and accelerate would shard it again and lose rows. "
             "Hand over the stream without shard(), or use stream.loader() or streamdata.Trainer."
         )
-    if shard is None and not accelerated and (world_size := launched_as()[1]) > 1:
-        _notices.warn(
-            f"This stream is not sharded, so all {world_size} ranks see the same rows. "
-            "Use stream.loader() or stream.shard(); if it is meant, say stream.shard(0, 1)."
+    if several and not caller.accelerate and shard is None:
+        raise ConfigError(
+            f"This stream is not sharded, so all {caller.world_size} ranks would get the same rows. Iterate "
+            "stream.shard() or stream.loader(). If this rank is meant to have every row, say stream.shard(0, 1)."
         )
-    return StreamIterator(run, shard or Shard(), epoch)
-
-
-def called_by_accelerate() -> bool:
-    """accelerate splits an iterable data set among ranks without telling it, so the call stack is the only sign."""
-    frame: FrameType | None = sys._getframe() if "accelerate.data_loader" in sys.modules else None
-    while frame is not None:
-        in_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
-        if in_accelerate and frame.f_code.co_qualname.partition(".")[0] in _SHARDING_WRAPPERS:
-            return launched_as()[1] > 1
-        frame = frame.f_back
-    return False
+    if not (run.program.rows and run.program.rows.isolate):
+        return
+    if caller.plain_trainer:
+        raise ConfigError(
+            "transformers' own Trainer does not make sure that the documents of pack(isolate=True) stay apart. "
+            "Use streamdata.Trainer, or put streamdata.TrainerMixin first among your trainer's bases."
+        )
+    if several and caller.dispatches:
+        raise ConfigError(
+            "accelerate cannot dispatch the use_cache=False that keeps the documents of pack(isolate=True) apart. "
+            "Prepare stream.loader() in place of the DataLoader, or set dispatch_batches=False."
+        )

@@ -1,6 +1,6 @@
 """The loader: batches from background workers, with a state as of the last batch handed out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
@@ -18,11 +18,15 @@ from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.relay import check_group
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard, check_batch, warn_of_repeated_work
+from streamdata.runtime.loading.accelerate_support import PreparableLoader
 from streamdata.runtime.loading.audit import AuditLog
 from streamdata.runtime.loading.feed import Supply, open_feed
+from streamdata.runtime.loading.isolating import isolated_batch
 from streamdata.runtime.loading.origins import documents_in, source_names
 from streamdata.runtime.loading.preparing import LoaderOptions, prepared
+from streamdata.runtime.loading.shared_epoch import SharedEpoch, is_validation
 from streamdata.runtime.loading.stats import SourceStats, by_source
+from streamdata.runtime.loading.trained_place import OptimizerSteps, TrainedPlace
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
 from streamdata.runtime.states.format import StateDict
@@ -35,17 +39,20 @@ class _Epoch(Options):
     epoch: int = Field(ge=0)
 
 
-def checked_epoch(epoch: int) -> int:
-    return _Epoch.checked("with_epoch", {"epoch": epoch}).epoch
+def checked_epoch(epoch: int, call: str = "with_epoch") -> int:
+    return _Epoch.checked(call, {"epoch": epoch}).epoch
 
 
-class Loader:
+class Loader(PreparableLoader):
     """Made by `Stream.loader`.
 
-    Iterating starts at the place last loaded or sought. Once an epoch has run to its end, that is its start again.
+    Iterating starts at the place last loaded or sought. After a loop that has run to its end, the next one starts over,
+    and for a stream without a length it is the next epoch.
     """
 
-    def __init__(self, run: Run, shard: Shard, epoch: int, options: LoaderOptions, group: Any = None) -> None:
+    batch_size: int
+
+    def __init__(self, run: Run, shard: Shard, epoch: SharedEpoch, options: LoaderOptions, group: Any = None) -> None:
         check_batch(run, shard.world_size, options.batch_size)
         rows = run.require_rows("loader: audit") if options.audit is not None else run.program.rows
         if options.padding_free and not (rows and (rows.isolate or rows.strategy == "pad")):
@@ -60,15 +67,17 @@ class Loader:
         else:
             warn_of_repeated_work(run, shard)
         run.prepare()
+        super().__init__(run, shard.world_size, options.batch_size, options.num_workers)
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.hosted_lanes(run.lanes) if self._relays else shard.lanes(run.lanes)  # that it runs itself
-        self._start = self._position = self._loaded = Position(epoch)
+        self._start = self._position = self._loaded = Position(epoch.number)
+        self._stream_epoch, self._times_set = epoch, epoch.times_set
+        self._trained: TrainedPlace | None = None
+        self._open_loops: set[ExitStack] = set()
+        self._ended = False
         self._running = ExitStack()
         self._last: tuple[range, Round] = (range(0), [])  # the rows of the last batch, and their blocks
-
-    @property
-    def batch_size(self) -> int:
-        return self._options.batch_size
+        self._last_content: Any = None
 
     @property
     def batches_per_step(self) -> int:
@@ -82,7 +91,8 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Under `epochs`, the one that the next batch belongs to. Otherwise the one that was set."""
+        """The one that the next batch belongs to."""
+        self._heed_stream()
         timeline = self._run.timeline
         return timeline.epoch_of(self._position.row) if timeline.epoch_starts else self._start.epoch
 
@@ -112,14 +122,25 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Any]:
-        self._position, self._running = self._start, ExitStack()
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._heed_stream()
+        self._rewind()
+        if self._checkpoints:
+            self._checkpoints.before_loop()
         return self._batches(self._start, self._running)
+
+    def _rewind(self) -> None:
+        """Goes to where the next loop starts. Batches whose step is still under way stay untrained."""
+        if self._trained:
+            self._trained.reset(self._saved_place())
+        self._position, self._running, self._ended = self._start, ExitStack(), False
 
     def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:
         run, shard, options = self._run, self._shard, self._options
         with running:
             self._require_current(running)
+            self._open_loops.add(running)
+            running.callback(self._open_loops.remove, running)
             audit = options.audit and AuditLog(Path(options.audit), run, shard, start.epoch)
             if audit:
                 running.enter_context(closing(audit))
@@ -135,6 +156,7 @@ class Loader:
             feed = running.enter_context(open_feed(run, shard, start, supply))
             ahead = running.enter_context(closing(Prefetch(prepared(feed, run, options), _GROUPS_AHEAD)))
             for content, written, blocks, position, batch in chain.from_iterable(ahead):
+                self._saved_place()  # notes a step that has ended since the last batch
                 if content is None or (options.drop_last and len(content) < options.batch_size):
                     if content is not None:
                         run.notices.warn(f"drop_last left out the last {len(content)} row(s) of each rank.")
@@ -144,10 +166,11 @@ class Loader:
                 if audit:
                     audit.record(self._position.row, content, written)
                 self._last = (range(self._position.row + shard.rank, position.row, shard.world_size), blocks)
+                self._last_content = content
                 self._position = position  # last, so that a batch that fails on its way is not taken for handed out
                 yield batch
                 self._require_current(running)
-        self._start = Position(start.epoch)
+        self._start, self._ended = Position(start.epoch + (not run.length and not is_validation(run))), True
 
     def _require_current(self, running: ExitStack) -> None:
         if self._running is not running:
@@ -157,7 +180,10 @@ class Loader:
         """On the training thread, whose random state a `collate_fn` may draw from, and whose device pinning needs."""
         if self._options.collate_fn is not None:
             batch = self._options.collate_fn(batch)
-        if self._options.pin_memory and torch.cuda.is_available():
+        if self._options.padding_free or (self._run.program.rows and self._run.program.rows.isolate):
+            batch = isolated_batch(batch)
+        device = self._options.pin_memory and torch.accelerator.current_accelerator(check_available=True)
+        if device and device.type != "mps":  # which shares its memory with the CPU, and cannot pin
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch
 
@@ -169,7 +195,9 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers and threads of the present loop. The state stays, and a new loop goes on from it."""
-        self._move(self._position)
+        if not self._ended:
+            self._running.close()
+            self._start, self._running = self._position, ExitStack()
 
     def __enter__(self) -> Self:
         return self
@@ -179,7 +207,9 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Naming the present one keeps a place that was loaded or sought."""
-        if checked_epoch(epoch) == self.epoch:
+        if checked_epoch(epoch, "set_epoch") == self.epoch:
+            if self._ended and not self._run.length:
+                self._rewind()
             return
         if self._run.timeline.epoch_starts:
             raise StateError(
@@ -187,6 +217,28 @@ class Loader:
                 f"{self.epoch}. Remove the loop over epochs; to jump, use seek(step)."
             )
         self._move(Position(epoch))
+
+    def _heed_stream(self) -> None:
+        """Follows `set_epoch` of the stream that the loader was made from."""
+        if self._times_set != self._stream_epoch.times_set:
+            self._times_set = self._stream_epoch.times_set
+            self.set_epoch(self._stream_epoch.number)
+
+    def follow(self, steps: torch.optim.Optimizer | Callable[[], object]) -> Self:
+        """From now on a state is the place of the last finished step, even if it is saved in the middle of the next.
+
+        `steps` is the optimizer, or a function that gives the number of steps taken. Take a step's batches only
+        after the step before it.
+
+            loader = stream.loader(8).follow(optimizer)
+        """
+        self._trained = TrainedPlace(steps if callable(steps) else OptimizerSteps(steps), self._position)
+        return self
+
+    def _saved_place(self) -> Position:
+        place = self._trained.given(self._position) if self._trained else self._position
+        epoch_is_over = self._ended and self._start.epoch > place.epoch and place.row >= self._last[0].stop
+        return self._start if epoch_is_over else place
 
     def seek(self, step: int) -> None:
         """Go to the start of a step without a state, from the nearest bookmark or place that the loader knows."""
@@ -199,8 +251,8 @@ class Loader:
         self._move(replay(self._run, self._lanes, [self._position, self._start, self._loaded], row))
 
     def state_dict(self) -> StateDict:
-        """This rank's place, as of the last batch handed out. It is JSON-safe and holds no data."""
-        return resuming.save(self._run, self._shard, self._position)
+        """This rank's place after its last batch, or under `follow` its last step. JSON-safe, and without data."""
+        return resuming.save(self._run, self._shard, self._saved_place())
 
     @overload
     def gather_state(self) -> StateDict: ...
@@ -227,6 +279,12 @@ class Loader:
         self._run, self._loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
         self._move(self._loaded)
 
+    def _restore(self, state: Any) -> None:
+        """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
+        continued = self._run.continued
+        if not (continued and isinstance(state, dict) and state.get("step", -1) == continued.step):
+            self.load_state_dict(state)
+
     def stats(self) -> SourceStats:
         """For each source, over this rank's lanes: `records` read, `delivered`, `tokens`, `passes` and `drops`."""
         run, position, lanes = self._run, self._position, self._shard.lanes(self._run.lanes)
@@ -237,3 +295,6 @@ class Loader:
     def _move(self, position: Position) -> None:
         self._running.close()
         self._start, self._position, self._running = position, position, ExitStack()
+        self._ended, self._times_set = False, self._stream_epoch.times_set
+        if self._trained:
+            self._trained.reset(position)

@@ -30,8 +30,11 @@ if task == "save":
     five_rows = sd.source(Path(config).with_name("five.jsonl")).tokenize("bytes").pack(4)
     seen["steps"] = len([dist.all_reduce(torch.ones(1)) for _ in five_rows.loader(2)])
 
-    for _ in range(2):
-        seen["unsharded"] = rows(DataLoader(stream, batch_size=2))
+    seen["unsharded"] = rows(DataLoader(stream.shard(0, 1), batch_size=2))
+    try:
+        rows(DataLoader(stream, batch_size=2))
+    except sd.ConfigError as error:
+        seen["not sharded"] = str(error)
 
     groups = [dist.new_group([member]) for member in range(2)]  # as under tensor parallelism of 2
     peers = stream.loader(12, group=groups[rank])
@@ -41,7 +44,16 @@ if task == "save":
     for dispatch in (True, False):
         accelerator.dataloader_config.dispatch_batches = dispatch
         seen[f"accelerate {dispatch}"] = rows(accelerator.prepare(DataLoader(stream, batch_size=6)))
-    seen["prepared loader"] = rows(accelerator.prepare(stream.loader(6)))
+    isolated = sd.source(Path(config).with_name("five.jsonl")).tokenize("bytes").pack(5, isolate=True)
+    seen["use_cache"] = [bool(batch["use_cache"]) for batch in accelerator.prepare(DataLoader(isolated, batch_size=2))]
+    accelerator.dataloader_config.dispatch_batches = True
+    try:
+        rows(accelerator.prepare(DataLoader(isolated, batch_size=2)))
+    except sd.ConfigError as error:
+        seen["dispatched"] = str(error)
+    accelerator.dataloader_config.dispatch_batches = False
+    seen["prepared loader"] = rows(islice(accelerator.prepare(stream.loader(6)), 3))
+    accelerator.save_state(out / "accelerate")
     for workers in (0, 1):
         try:
             rows(accelerator.prepare(DataLoader(stream.shard(), batch_size=6, num_workers=workers)))
@@ -51,6 +63,10 @@ else:
     loader = stream.loader(2)
     dcp.load({"loader": loader}, checkpoint_id=out / "dcp")
     seen["resumed"] = rows(loader)
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(stream.loader(2))
+    accelerator.load_state(out / "accelerate")
+    seen["resumed by accelerate"] = rows(loader)
 
 (out / f"rank-{rank}.json").write_text(json.dumps(seen))
 dist.barrier()

@@ -63,6 +63,13 @@ try:
 except sd.StateError as error:
     seen["unlike"] = str(error)
 
+usual, os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", ""), "nowhere0"
+try:
+    rows(packed().loader(2, relay=True))
+except sd.ConfigError as error:
+    seen["no gloo"] = str(error)
+os.environ["GLOO_SOCKET_IFNAME"] = usual
+
 result = folder / f"rank-{rank}.json"
 try:
     for number, _ in enumerate(packed().steps(10**9, global_batch_size=8, lanes=2).loader(2, relay=True)):
