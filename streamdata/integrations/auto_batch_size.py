@@ -17,10 +17,10 @@ class AutoBatchSize(StreamCheckpoints):
         self._too_large = self._retry_from = None
         return super().train(*arguments, **keywords)
 
-    def _inner_training_loop(self, batch_size: int | None = None, **keywords: Any) -> Any:
+    def _inner_training_loop(self, batch_size: int | None = None, *arguments: Any, **keywords: Any) -> Any:
         args = self.args
         if not (args.auto_find_batch_size and isinstance(self.train_dataset, Stream) and batch_size):
-            return super()._inner_training_loop(batch_size, **keywords)
+            return super()._inner_training_loop(batch_size, *arguments, **keywords)
         if self.is_deepspeed_enabled:
             raise ConfigError(
                 "DeepSpeed fixes the gradient accumulation, so with auto_find_batch_size a step would lose rows. "
@@ -34,7 +34,7 @@ class AutoBatchSize(StreamCheckpoints):
         args.gradient_accumulation_steps = accumulation * given // size
         keywords |= {"resume_from_checkpoint": self._retry_from} if self._retry_from else {}
         try:
-            return super()._inner_training_loop(size, **keywords)
+            return super()._inner_training_loop(size, *arguments, **keywords)
         except Exception as error:
             if should_reduce_batch_size(error):
                 self._too_large = size

@@ -42,10 +42,10 @@ def require_isolation(
             outputs = [(forward or model)(**_trial_batch(batch, first_id, device)) for first_id in (10, 30)]
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{name} cannot take rows of isolated documents: {first_line(error)}. {_REMEDY}") from error
-    logits = [output.get("logits") if isinstance(output, Mapping) else None for output in outputs]
-    if logits[0] is None or logits[0].shape[1:2] != (2 * _LENGTH,):  # type: ignore[union-attr]
+    logits: list[Any] = [output.get("logits") if isinstance(output, Mapping) else None for output in outputs]
+    if logits[0] is None or logits[0].shape[1:2] != (2 * _LENGTH,):
         return  # it scores no tokens
-    before, after = (scores[:, _LENGTH:].float().nan_to_num(neginf=0) for scores in logits)  # type: ignore[index]
+    before, after = (scores[:, _LENGTH:].float().nan_to_num(neginf=0) for scores in logits)
     if (moved := float((before - after).abs().max())) > _tolerance(model) * float(before.abs().max()):
         flatten = "" if "cu_seq_lens_q" in batch else " If it needs flat batches, pass padding_free=True to the loader."
         raise ConfigError(

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
 from streamdata.core.errors import StateError
 from streamdata.core.job import job_key, job_store

@@ -1,7 +1,17 @@
+import gc
+
 import pytest
 
 import streamdata as sd
 from tests.support.data import write_shards
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """A Trainer collects garbage as it starts, which takes seconds if it must look through all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

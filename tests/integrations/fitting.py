@@ -52,7 +52,14 @@ def slurm_variables(folder, rank=0, world_size=1):
     script.parent.mkdir()
     script.write_text(f'#!/bin/sh\necho "$@" >> "{folder}/requeued"\n')
     script.chmod(0o755)
-    numbers = {"JOB_ID": 7, "NTASKS": world_size, "PROCID": rank, "LOCALID": rank, "NODEID": 0}
+    numbers = {
+        "JOB_ID": 7,
+        "NTASKS": world_size,
+        "NTASKS_PER_NODE": world_size,
+        "PROCID": rank,
+        "LOCALID": rank,
+        "NODEID": 0,
+    }
     variables = {f"SLURM_{name}": str(number) for name, number in numbers.items()}
     return variables | {"PATH": f"{script.parent}{os.pathsep}{os.environ['PATH']}"}
 

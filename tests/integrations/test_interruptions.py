@@ -157,10 +157,12 @@ def test_lightning_on_two_processes_saves_whether_both_are_interrupted_or_one(do
         finished(job)
     stream = documents.pack(32).steps(4, global_batch_size=8)
     unbroken = fit(StreamDataModule(stream, batch_size=8))
-    for name, is_whole in [("both/step=2.ckpt", True), ("hpc_ckpt_1.ckpt", True), ("alone/step=2.ckpt", False)]:
-        assert ("replay_from" not in torch.load(tmp_path / name)["StreamDataModule"]) == is_whole
+    for name, done in [("both/step=2.ckpt", 2), ("hpc_ckpt_1.ckpt", 2), ("alone/step=3.ckpt", 3)]:
+        saved = torch.load(tmp_path / name)["StreamDataModule"]
+        assert (saved["state"]["step"], saved.get("replay_from", saved["state"])["step"]) == (done, 2)
+        assert ("replay_from" in saved) == name.startswith("alone")
         resumed = fit(StreamDataModule(stream, batch_size=8), tmp_path / name)
-        assert resumed.trained == rows_of(stream)[16:]
+        assert resumed.trained == rows_of(stream)[8 * done :]
         assert_same_weights(resumed, unbroken, atol=1e-4)
 
 

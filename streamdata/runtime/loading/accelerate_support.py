@@ -105,7 +105,9 @@ class _Checkpoints:
             loader.follow(steps)
         if self._just_loaded and accelerator._optimizers:  # a step that was under way begins again
             accelerator.step -= accelerator.step % accelerator.gradient_accumulation_steps
-        self._just_loaded = False
+        for other in accelerator._dataloaders:
+            if isinstance(other, PreparableLoader) and other._checkpoints:
+                other._checkpoints._just_loaded = False
 
     def _is_prepared(self) -> bool:
         return self._loader in self._accelerator._dataloaders  # until `free_memory`

@@ -39,4 +39,4 @@ class _OneFalse(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in {"stack", "cat", "pad_sequence", "__getitem__"}:
             return _false().as_subclass(cls)
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
