@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.pytorch import Callback, Trainer
 
 from streamdata.core.errors import StateError
 from streamdata.core.job import job_key, job_store

@@ -38,6 +38,15 @@ def test_a_finite_stream_resumes_in_a_later_epoch(documents, tmp_path):
     assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2")) == whole[8:]
 
 
+def test_a_checkpoint_after_an_epoch_of_a_finite_stream_resumes_with_the_next(documents, tmp_path):
+    stream = documents.take(10).shuffle().pad(256)
+    settings = arguments(tmp_path, max_steps=5, gradient_accumulation_steps=2, save_strategy="epoch")
+    whole = trained_rows(sd.Trainer(model(), settings, train_dataset=stream))
+    trainer = sd.Trainer(model(), settings, train_dataset=stream)
+    assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2")) == whole[10:]
+    assert len(whole) == 28
+
+
 def test_a_damaged_or_missing_state_is_got_over_as_the_errors_say(documents, tmp_path):
     endless = documents.pack(32)
     stream, checkpoint = endless.steps(3, global_batch_size=4), tmp_path / "out" / "checkpoint-2"

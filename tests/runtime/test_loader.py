@@ -85,6 +85,19 @@ def test_each_loop_is_the_next_epoch_also_after_closing_or_resuming(tmp_path):
         assert ids(loader) == orders[1]
 
 
+def test_the_state_of_an_ended_loop_still_knows_its_epoch_and_its_files(tmp_path):
+    write_shards(tmp_path, 20)
+    first, resumed = (sd.source(tmp_path).shuffle().loader(5) for _ in range(2))
+    list(first)
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.state_dict() == first.state_dict()
+    resumed.set_epoch(0)
+    assert ids(resumed) == []
+    write_jsonl(tmp_path / "later.jsonl", [{"id": "later", "text": "new"}])
+    rest = sd.source(tmp_path).epochs(1, global_batch_size=1, lanes=1).continue_from(first.state_dict())
+    assert ids(rest.loader()) == ["later"]
+
+
 def test_a_run_with_a_length_and_validation_data_are_the_same_in_every_loop(tmp_path):
     write_shards(tmp_path, 50)
     records = sd.source(tmp_path).holdout(0.5).shuffle()

@@ -20,6 +20,7 @@ from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard, check_batch, warn_of_repeated_work
 from streamdata.runtime.loading.accelerate_support import PreparableLoader
 from streamdata.runtime.loading.audit import AuditLog
+from streamdata.runtime.loading.ended_epoch import has_ended, marked_as_ended
 from streamdata.runtime.loading.feed import Supply, open_feed
 from streamdata.runtime.loading.isolating import isolated_batch
 from streamdata.runtime.loading.origins import documents_in, source_names
@@ -132,7 +133,7 @@ class Loader(PreparableLoader):
     def _rewind(self) -> None:
         """Goes to where the next loop starts. Batches whose step is still under way stay untrained."""
         if self._trained:
-            self._trained.reset(self._saved_place())
+            self._trained.reset(self._start if self._epoch_is_over() else self._saved_place())
         self._position, self._running, self._ended = self._start, ExitStack(), False
 
     def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:
@@ -216,7 +217,8 @@ class Loader(PreparableLoader):
                 f"set_epoch({epoch}): under epochs, one loop goes through all of them, and this loader is in epoch "
                 f"{self.epoch}. Remove the loop over epochs; to jump, use seek(step)."
             )
-        self._move(Position(epoch))
+        was_loaded = self._position is self._loaded and self._loaded.epoch == epoch  # at the end of that epoch
+        self._move(self._loaded if was_loaded else Position(epoch))
 
     def _heed_stream(self) -> None:
         """Follows `set_epoch` of the stream that the loader was made from."""
@@ -236,9 +238,13 @@ class Loader(PreparableLoader):
         return self
 
     def _saved_place(self) -> Position:
-        place = self._trained.given(self._position) if self._trained else self._position
-        epoch_is_over = self._ended and self._start.epoch > place.epoch and place.row >= self._last[0].stop
-        return self._start if epoch_is_over else place
+        return self._trained.given(self._position) if self._trained else self._position
+
+    def _epoch_is_over(self) -> bool:
+        """Whether the next loop is the next epoch, and the saved place has had all of this one."""
+        place = self._saved_place()
+        whole = place is self._position or place.row >= self._last[0].stop
+        return self._ended and self._start.epoch > place.epoch and whole
 
     def seek(self, step: int) -> None:
         """Go to the start of a step without a state, from the nearest bookmark or place that the loader knows."""
@@ -252,7 +258,8 @@ class Loader(PreparableLoader):
 
     def state_dict(self) -> StateDict:
         """This rank's place after its last batch, or under `follow` its last step. JSON-safe, and without data."""
-        return resuming.save(self._run, self._shard, self._saved_place())
+        state = resuming.save(self._run, self._shard, self._saved_place())
+        return marked_as_ended(state) if self._epoch_is_over() else state
 
     @overload
     def gather_state(self) -> StateDict: ...
@@ -278,6 +285,8 @@ class Loader(PreparableLoader):
         """Go on from a `state_dict()`, a `gather_state()`, or a list of every rank's `state_dict()`."""
         self._run, self._loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
         self._move(self._loaded)
+        if has_ended(state_dict):
+            self._start, self._ended = Position(self._loaded.epoch + 1), True
 
     def _restore(self, state: Any) -> None:
         """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
