@@ -1,4 +1,5 @@
 # A small run on the bundled corpus. It needs no network: `bytes` is built in.
+edition: 2
 sources:
   manuals:
     path: ../examples/data/demo/manuals

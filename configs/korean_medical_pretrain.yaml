@@ -19,6 +19,7 @@
 #   --set training.num_steps=1000 --set training.global_batch_size=64
 seed: 42
 
+edition: 2
 sources:
   general:
     sources:

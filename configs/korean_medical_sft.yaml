@@ -11,6 +11,7 @@
 #   --set training.epochs=3 --set training.global_batch_size=64
 seed: 42
 
+edition: 2
 sources:
   questions:
     path: ../examples/data/korean_medical/kormedmcqa.jsonl

@@ -1,5 +1,6 @@
 # Raw text to packed GPT-2 batches, with insertions. It reads the bundled corpus unless CORPUS names another:
 #   CORPUS=s3://bucket/corpus S3_ENDPOINT=http://localhost:9000 streamdata preview configs/pretrain.yaml
+edition: 2
 sources:
   manuals:
     path: ${CORPUS:-../examples/data/demo}/manuals

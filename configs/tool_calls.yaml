@@ -1,6 +1,7 @@
 # Conversations to samples for a tool-calling classifier. It runs offline, on the bundled files:
 #   streamdata preview configs/tool_calls.yaml
 #   streamdata stats configs/tool_calls.yaml
+edition: 2
 sources:
   help_desk:
     path: ../examples/data/tool_calls/train.jsonl      # or s3://..., hf://datasets/...

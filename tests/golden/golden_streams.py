@@ -31,7 +31,7 @@ STREAMS["objects"] = _objects
 
 def row_digests(loader):
     """A short digest for each row of a loader with batches of one."""
-    return [
-        hashlib.sha256(json.dumps({name: batch[name].tolist() for name in sorted(batch)}).encode()).hexdigest()[:8]
-        for batch in loader
-    ]
+    rows = (
+        {name: batch[name].tolist() for name in sorted(batch.keys() - {"seq_idx", "use_cache"})} for batch in loader
+    )
+    return [hashlib.sha256(json.dumps(row).encode()).hexdigest()[:8] for row in rows]

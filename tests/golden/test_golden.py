@@ -24,7 +24,7 @@ def write_large(path):
 def digest(batches):
     total = hashlib.sha256()
     for batch in batches:
-        for name in sorted(batch):
+        for name in sorted(batch.keys() - {"seq_idx", "use_cache"}):  # which restate position_ids
             total.update(f"{name}{tuple(batch[name].shape)}".encode() + batch[name].numpy().astype("<i8").tobytes())
     return total.hexdigest()
 
