@@ -35,12 +35,20 @@ FIRST = int(os.environ.get("MODEL_FIRST", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("MODEL_CASES", 40)))
 BATCH = 12
 REPETITIONS = 6
-BEST_FIT_ROWS = 256  # that a lane packs at a time
+BEST_FIT_ROWS = 4  # that a lane packs at a time
 
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(autouse=True)
+def little_reading_ahead(monkeypatch):
+    """The sources are tiny, and would be gone through hundreds of times for rows that are never taken."""
+    monkeypatch.setattr("streamdata.transforms.pack.BEST_FIT_WINDOW_ROWS", BEST_FIT_ROWS)
+    monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS", 256)
+    monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_ITEMS", 16)
 
 
 @dataclass
@@ -168,10 +176,9 @@ def seeks(case, first):
 def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
     case, state = Case(world, -1 - seed), None
     rng, used, cut, inserted = case.rng, Counter(), Counter(), Counter()
-    experiment = {"type": "add-tokens-from-file", "file": world.folder / "probes.jsonl", "repetitions": REPETITIONS}
-    experiment |= {"type": "add-texts-from-file", "add_eos": False}
+    experiment = {"type": "add-texts-from-file", "file": world.folder / "probes.jsonl", "repetitions": REPETITIONS}
+    experiment |= {"add_eos": False}
     inserts, tokens_trained, positions = case.tokens and rng.random() < 0.4, 0, []
-    lanes_apart = False
 
     def ended(stream):
         return stream if state is None else stream.continue_from(state)
@@ -193,7 +200,6 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
             lanes = rng.choice([1, 2, 3, 8])
             by_steps = rng.random() < 0.5
             plain = rows.steps(20, global_batch_size=BATCH, lanes=lanes) if by_steps else case.epochs(rows, 2, lanes)
-            lanes_apart |= lanes > 1 and (by_steps or tree.weighted)
             bare = plain.inject(experiment) if inserts else plain
             stream = ended(bare)
             steps = math.ceil(rng.random() ** 2 * len(stream) / stream.loader().batches_per_step)
