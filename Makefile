@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+UV := .tools/uv/bin/uv
+# A version, which uv finds on PATH or downloads, or the path of an interpreter.
+PYTHON_3_14 ?= 3.14
 
 # Packages are compiled when first used. Without that, every process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-python3.14 lint bench
 
 demo: .venv/.base
 	$(BIN)/streamdata preview configs/demo.yaml
@@ -13,9 +16,13 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-# The suite on the releases that torchtitan's pins hold us to, with torchtitan installed as a user would.
+# The suite with every dependency at its lower bound in pyproject.toml.
 test-oldest: .venv-oldest/.dev
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal
+
+# The stored rows and states, the README's example, and workers, which 3.14 no longer forks by default.
+test-python3.14: .venv-3.14/.dev
+	.venv-3.14/bin/python -m pytest tests/golden 'tests/test_docs.py::test_snippets_run[README.md]' tests/runtime/test_start_methods.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,9 +45,19 @@ $(BIN)/python:
 	$(INSTALL) --no-deps torchtitan==0.4.0
 	touch $@ .venv/.base
 
-.venv-oldest/.dev: pyproject.toml constraints.txt constraints-oldest.txt
-	$(PYTHON) -m venv .venv-oldest
-	$(subst .venv,.venv-oldest,$(INSTALL)) --constraint constraints-oldest.txt --editable '.[dev,torchtitan]'
+# pip would try hundreds of releases to fit the test tools around old dependencies.
+$(UV):
+	$(PYTHON) -m pip install --quiet --target .tools/uv uv
+
+.venv-oldest/.dev: pyproject.toml .ci/lower-bounds | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
+	$(PYTHON) .ci/lower-bounds >.venv-oldest/constraints.txt
+	$(UV) pip install --quiet --exact --python .venv-oldest --constraint .venv-oldest/constraints.txt --editable '.[test]'
+	touch $@
+
+.venv-3.14/.dev: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_14) .venv-3.14
+	$(UV) pip install --quiet --exact --python .venv-3.14 --constraint constraints.txt --editable '.[test]'
 	touch $@
 
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -5,7 +5,6 @@ from typing import Any
 
 import datasets
 from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from streamdata.core.errors import ConfigError, did_you_mean, first_line
 from streamdata.sources.catalog import Catalog, FileCatalog
@@ -15,6 +14,11 @@ from streamdata.sources.formats.names import format_named
 from streamdata.sources.hub_builder import CARD_FILES, builder_for
 from streamdata.sources.stores.hub import HubStore
 from streamdata.sources.stores.retry import TransientError, retrying
+
+try:
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+except ImportError:  # early releases do not name their HTTP client, which is httpx itself
+    import httpx
 
 # For each builder that has a reader here: which settings of a data set's card become which of our options.
 _TRANSLATED = {
@@ -61,7 +65,7 @@ def _streamed(store: HubStore, kind: str, split: str) -> Any:
         for name in CARD_FILES:  # into the cache, where no fault can make them seem missing
             if store.stat(f"{where.root}/{name}"):
                 hf_hub_download(where.repo, name, repo_type="dataset", revision=store.commit, token=token)
-        # datasets 4.7 takes only the bare name, which a local folder of that name would shadow.
+        # datasets 4 takes only the bare name, which a local folder of that name would shadow.
         path = f"hf://datasets/{where.repo}" if os.path.exists(where.repo) else where.repo
         builder = datasets.load_dataset_builder(path, name=store.options.config, revision=store.commit, token=token)
         if builder.name != kind:  # it went on with an earlier download

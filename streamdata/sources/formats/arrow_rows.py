@@ -53,11 +53,18 @@ def decode_rows(table: Any, options: SourceOptions, kept: Any, wanted: Indices) 
     return Decoded(records or [{} for _ in wanted], dict.fromkeys(excluded, Fault("filters", outcome="excluded")))
 
 
+def concatenated(batches: list[Any]) -> Any:
+    """One record batch of several. `pa.concat_batches` needs pyarrow 19."""
+    if len(batches) == 1:
+        return batches[0]
+    return pa.RecordBatch.from_struct_array(pa.concat_arrays([batch.to_struct_array() for batch in batches]))
+
+
 def _rows(table: Any, wanted: Indices) -> Any:
     try:
         return table.take(wanted)
     except pa.ArrowNotImplementedError:  # string_view, for one, can only be sliced
-        return pa.concat_batches([table.slice(row, 1) for row in wanted.tolist()])
+        return concatenated([table.slice(row, 1) for row in wanted.tolist()])
 
 
 def _values(name: str, column: Any, options: SourceOptions) -> Any:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
-from streamdata.sources.formats.arrow_rows import decode_rows, needed_columns, reporting
+from streamdata.sources.formats.arrow_rows import concatenated, decode_rows, needed_columns, reporting
 from streamdata.sources.formats.arrow_sizes import MOST_ROWS, small_slices
 from streamdata.sources.formats.base import (
     DataFile,
@@ -151,10 +151,10 @@ def _gathered(tables: Iterator[Any], need: Need) -> Iterator[Any]:
     for table in tables:
         held.append(table)
         if (size := size + table.get_total_buffer_size()) >= need.parcel_bytes or len(held) * len(table) >= MOST_ROWS:
-            joined, held, size = table if len(held) == 1 else pa.concat_batches(held), [], 0
+            joined, held, size = concatenated(held), [], 0
             yield joined
     if held:
-        yield pa.concat_batches(held)
+        yield concatenated(held)
 
 
 def _read_ahead(tables: Iterator[Any], most_bytes: int, *, compressed: bool) -> Iterator[Any]:
