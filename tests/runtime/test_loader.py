@@ -231,13 +231,6 @@ def test_a_workers_error_arrives_with_its_message(tmp_path):
         list(sd.source(tmp_path).loader(num_workers=1))
 
 
-def test_a_function_that_spawned_workers_cannot_import_is_named(tmp_path):
-    write_shards(tmp_path, 3)
-    loader = sd.source(tmp_path).map(lambda record: record).loader(num_workers=1, multiprocessing_context="spawn")
-    with pytest.raises(sd.ConfigError, match="top level of a module"):
-        list(loader)
-
-
 def workers_of(process, before=()):
     return [child for child in process.children() if child not in before]
 

@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -13,13 +12,15 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from streamdata.core.background import Prefetch
-from streamdata.core.errors import ConfigError, first_line
+from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import make_key
 from streamdata.core.log import hold_warnings
 from streamdata.core.processes import portable, settle_in
 from streamdata.runtime.lanes.blocks import Round
+from streamdata.runtime.lanes.by_value import Pickled
 from streamdata.runtime.lanes.link import packed, receive
 from streamdata.runtime.lanes.rounds import Job, merged, threaded_rounds
+from streamdata.runtime.lanes.start_methods import received, start_worker
 
 _DYING_SECONDS = 2
 
@@ -44,17 +45,13 @@ class _Worker:
     def __init__(self, context: Any, job: Job) -> None:
         self._link, far = socket.socketpair()
         self._link.settimeout(None)  # whatever `socket.setdefaulttimeout` says
-        self._process = context.Process(target=_work, args=(far, job), name="streamdata", daemon=True)
         self._owner, self._notices = os.getpid(), job.run.notices
         try:
             with far:
-                self._process.start()
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
+                self._process = start_worker(context, _work, far, job)
+        except BaseException:
             self._link.close()
-            raise ConfigError(
-                f"The stream cannot be sent to a worker: {first_line(error)}. "
-                "Define its functions at the top level of a module, or use num_workers=0."
-            ) from None
+            raise
         _workers.add(self)
 
     def rounds(self) -> Iterator[Round]:
@@ -79,7 +76,7 @@ class _Worker:
         raise RuntimeError(f"A loader worker (process {self._process.pid}) {cause}. {remedy}")
 
     def close(self) -> None:
-        if self._process.exitcode is None and os.getpid() == self._owner:  # not a copy in a forked child
+        if os.getpid() == self._owner and self._process.exitcode is None:  # not a copy in a forked child
             self._process.kill()
             self._process.join(_DYING_SECONDS)
 
@@ -94,18 +91,17 @@ def _end_workers() -> None:
         worker.close()
 
 
-def _work(link: socket.socket, job: Job) -> None:
+def _work(link: socket.socket, sent: Job | Pickled[Job]) -> None:
     link.settimeout(None)
     if hasattr(os, "register_at_fork"):  # a helper that a user's function forks must not hide this process's death
         os.register_at_fork(after_in_child=link.close)
-    settle_in(make_key(job.run.seed, job.start.epoch, job.lanes[0]))
     with suppress(ConnectionError):
-        for message in _messages(job):
+        for message in _messages(sent):
             for part in message:
                 link.sendall(part)
 
 
-def _messages(job: Job) -> Iterator[list[memoryview]]:
+def _messages(sent: Job | Pickled[Job]) -> Iterator[list[memoryview]]:
     """Rounds, and then None or an error, each with the warnings that came before it."""
     held = hold_warnings()
 
@@ -114,6 +110,8 @@ def _messages(job: Job) -> Iterator[list[memoryview]]:
 
     last: Exception | None = None
     try:
+        job = received(sent)
+        settle_in(make_key(job.run.seed, job.start.epoch, job.lanes[0]))
         with threaded_rounds(job) as rounds:
             yield from map(with_warnings, rounds)
     except Exception as error:
