@@ -1,9 +1,8 @@
 PYTHON ?= python3
+PYTHON_3_14 ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 UV := .tools/uv/bin/uv
-# A version, which uv finds on PATH or downloads, or the path of an interpreter.
-PYTHON_3_14 ?= 3.14
 
 # Packages are compiled when first used. Without that, every process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,13 +49,13 @@ $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools/uv uv
 
 .venv-oldest/.dev: pyproject.toml .ci/lower-bounds | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
+	$(PYTHON) -m venv --without-pip .venv-oldest
 	$(PYTHON) .ci/lower-bounds >.venv-oldest/constraints.txt
 	$(UV) pip install --quiet --exact --python .venv-oldest --constraint .venv-oldest/constraints.txt --editable '.[test]'
 	touch $@
 
 .venv-3.14/.dev: pyproject.toml constraints.txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_14) .venv-3.14
+	$(PYTHON_3_14) -m venv --without-pip .venv-3.14
 	$(UV) pip install --quiet --exact --python .venv-3.14 --constraint constraints.txt --editable '.[test]'
 	touch $@
 

@@ -3,6 +3,7 @@
 import gzip
 import inspect
 import threading
+from datetime import datetime
 
 import gcsfs
 import pytest
@@ -28,7 +29,7 @@ def test_files_folders_and_patterns_cost_one_request_a_read(served):
     source = sd.source(f"{gcs.bucket}/web/part-001.jsonl", **gcs.options())
     gcs.log.clear()
     assert list(source) == records[3000:6000]
-    # The gcsfs that installs beside torchtitan cannot ask for a generation, so there a lookup follows each read.
+    # An older gcsfs cannot ask for a generation, so there a lookup follows each read.
     each_read = [True] if "generation" in inspect.signature(gcsfs.GCSFileSystem.url).parameters else [True, False]
     assert [path.startswith("/download/") for path in gcs.log] == each_read
     assert "not found" in refusal(f"{gcs.bucket}/absent.jsonl", **gcs.options())
@@ -60,7 +61,7 @@ def test_a_403_is_named_as_access_at_once(served):
 
 def test_credentials_are_needed_at_the_start_and_waited_for_later(served):
     gcs, records = served
-    gcs.tokens, credentials = {"first"}, Credentials("first")
+    gcs.tokens, credentials = {"first"}, Credentials("first", expiry=datetime(2999, 1, 1))
     assert "credentials are missing or expired" in refusal(f"{gcs.bucket}/web/*", **gcs.options())
     source = sd.source(gcs.bucket, **gcs.options(credentials))
     gcs.tokens = {"second"}

@@ -172,6 +172,7 @@ def test_save_to_disk_folders(tmp_path):
     assert "Did you mean 'test'" in refusal(tmp_path, split="tests")
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets has no Json feature")
 def test_objects_that_datasets_stored_as_json_come_back_as_objects(tmp_path):
     rows = [{"calls": [{"arguments": {"city": "Oslo"}}]}, {"calls": [{"arguments": {"days": 3}}]}]
     features = datasets.Features({"calls": datasets.List({"arguments": datasets.Json()})})
@@ -179,6 +180,26 @@ def test_objects_that_datasets_stored_as_json_come_back_as_objects(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     dataset.to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "saved") == read(tmp_path / "a.parquet") == rows
+
+
+def json_array(values):
+    """Through a stored schema, since pyarrow 18 has the type and no call that makes it."""
+    marked = pa.field("", pa.string(), metadata={"ARROW:extension:name": "arrow.json", "ARROW:extension:metadata": ""})
+    kind = pa.ipc.read_schema(pa.schema([marked]).serialize()).field(0).type
+    return pa.ExtensionArray.from_storage(kind, pa.array(map(json.dumps, values)))
+
+
+@pytest.mark.parametrize("store_schema", [True, False])  # only Arrow's own writers store one
+def test_parquets_json_columns_are_objects_with_any_pyarrow(tmp_path, store_schema):
+    values = [{"city": "Oslo"}, [3], "text"]
+    calls = pa.StructArray.from_arrays([pa.array(["1", "2", "3"]), json_array(values)], ["name", "arguments"])
+    table = pa.table({"calls": pa.ListArray.from_arrays([0, 1, 2, 3], calls), "id": ["1", "2", "3"]})
+    path = put(
+        tmp_path / "a.parquet", as_parquet(table.append_column("v", json_array(values)), store_schema=store_schema)
+    )
+    rows = [{"calls": [{"name": n, "arguments": v}], "id": n, "v": v} for n, v in zip("123", values, strict=True)]
+    assert read(path) == rows
+    assert read(path, columns=["v"], filters=[("id", "!=", "2")]) == [{"v": values[0]}, {"v": values[2]}]
 
 
 def as_polars_writes(table, batch=7):
@@ -209,8 +230,17 @@ def test_arrow_files_of_polars(tmp_path):
     assert "joined" in refusal(put(path, data * 2))
 
 
+def as_parquet_if_possible(table):
+    try:
+        return as_parquet(table)
+    except pa.ArrowNotImplementedError:
+        if table.schema.types[0] != pa.string_view():
+            raise
+        pytest.skip("this release of pyarrow cannot write string_view to Parquet")
+
+
 def test_views_are_shared_among_lanes_and_filtered(tmp_path):
-    path = put(tmp_path / "a.parquet", as_parquet(pa.Table.from_pylist(ROWS, VIEWS)))
+    path = put(tmp_path / "a.parquet", as_parquet_if_possible(pa.Table.from_pylist(ROWS, VIEWS)))
     assert_lanes_split(sd.source(path), ROWS, lanes=8)
     assert read(path, filters=[[("id", "in", ["3", "17"])], [("id", "==", "5")]]) == [ROWS[3], ROWS[5], ROWS[17]]
     assert "filters do not fit" in refusal(path, filters=[("id", "==", 5)])
@@ -226,7 +256,7 @@ FORMS_OF_TEXT = {
     "text": lambda texts: pa.array(texts),
     "category": lambda texts: pa.array(texts).dictionary_encode(),
     "view": lambda texts: pa.array(texts, pa.string_view()),
-    "json": lambda texts: pa.array([json.dumps(text) for text in texts], pa.json_()),
+    "json": json_array,
     "nested": lambda texts: pa.array([text and [{"says": text}] for text in texts]),
     "map": lambda texts: pa.array([text and [("k", text)] for text in texts], pa.map_(pa.string(), pa.string())),
     "numbers": lambda texts: pa.array([text and [0] * (len(text) // 8) for text in texts]),
@@ -239,7 +269,7 @@ def as_packed_arrow(table):
     return sink.getvalue()
 
 
-@pytest.mark.parametrize("write", [as_parquet, as_packed_arrow])
+@pytest.mark.parametrize("write", [as_parquet_if_possible, as_packed_arrow])
 @pytest.mark.parametrize("form", FORMS_OF_TEXT)
 def test_the_limit_holds_for_each_row_as_it_is_decoded(tmp_path, write, form):
     table = pa.table({"value": FORMS_OF_TEXT[form]([None, *["a"] * 1100, LARGE, "b"])})

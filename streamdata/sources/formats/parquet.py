@@ -26,6 +26,7 @@ from streamdata.sources.formats.base import (
 )
 from streamdata.sources.formats.content import Opener, releasing
 from streamdata.sources.formats.parquet_ranges import ONE_REQUEST_BYTES, bytes_in, chunks_of, extent_of, fetching
+from streamdata.sources.formats.parquet_types import missed_types, with_types
 from streamdata.sources.options import SourceOptions
 
 _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
@@ -43,6 +44,7 @@ class Parquet(DataFile):
             self._metadata = pq.read_metadata(opener(0, 0))
             self._schema = self._metadata.schema.to_arrow_schema()
             self._names: list[str] = self._schema.names
+            self._missed_types = missed_types(self._metadata.schema, self._schema)
             self._groups = [self._metadata.row_group(i) for i in range(self._metadata.num_row_groups)]
             self._extents = [extent_of(chunks_of(group, None)) for group in self._groups]
             self._refuse_joined_files(size)
@@ -107,7 +109,8 @@ class Parquet(DataFile):
             tables = self._tables(unit, {*wanted, *self._tested()}, need, row_bytes)
             for table in _read_ahead(tables, 2 * group.total_byte_size * small, compressed=need.shrink > 1):
                 for first, part in small_slices(table, self._options, need, before + done):
-                    decode = partial(decode_rows, part.select(wanted), self._options, self._kept(part))
+                    typed = with_types(part.select(wanted), self._missed_types)
+                    decode = partial(decode_rows, typed, self._options, self._kept(part))
                     yield row_parcel(decode, done + first, len(part), rows, row_bytes, before)
                 done += len(table)
         if done != rows:
