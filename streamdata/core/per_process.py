@@ -1,6 +1,7 @@
 """For clients and locks that survive neither a fork nor a pickle."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -34,3 +35,13 @@ class PerProcess(Generic[T]):
 
 # Threads that import parts of one library at the same time can each meet the other's half-made module.
 importing = PerProcess(threading.RLock)
+
+
+def _forget_the_parents_event_loop() -> None:
+    """fsspec 2025.3 keeps its loop after a fork, without the thread that ran it, so a request would wait for ever."""
+    if (asyn := sys.modules.get("fsspec.asyn")) and hasattr(asyn, "reset_lock"):
+        asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_event_loop)

@@ -75,7 +75,7 @@ def cached(repo: str, commit: str, name: str, make: Callable[[], list[Node]]) ->
         path = cached_assets_path("streamdata", repo, commit) / f"{name}.json"
     except (OSError, ValueError):  # a cache that may not be written costs only requests
         return make()
-    with suppress(OSError, ValueError, msgspec.DecodeError):  # also one that is half written
+    with suppress(OSError, ValueError):  # also one that is half written
         return msgspec.json.decode(path.read_bytes(), type=list[Node])
     nodes = make()
     with suppress(OSError):
