@@ -52,6 +52,7 @@ $(UV):
 	$(PYTHON) -m venv --without-pip .venv-oldest
 	$(PYTHON) .ci/lower-bounds >.venv-oldest/constraints.txt
 	$(UV) pip install --quiet --exact --python .venv-oldest --constraint .venv-oldest/constraints.txt --editable '.[test]'
+	$(UV) pip install --quiet --no-deps --python .venv-oldest --target .venv-oldest/newer 'trl>=1.20'  # for its chat templates
 	touch $@
 
 .venv-3.14/.dev: pyproject.toml constraints.txt | $(UV)

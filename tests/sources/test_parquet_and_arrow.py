@@ -1,7 +1,6 @@
 import datetime
 import gzip
 import io
-import json
 import random
 import tracemalloc
 
@@ -26,6 +25,7 @@ from tests.sources.reading import (
     refusal,
     texts,
 )
+from tests.support.arrow_tables import json_array
 from tests.support.data import byte_ids, rows_of
 
 ROWS = records(20)
@@ -180,13 +180,6 @@ def test_objects_that_datasets_stored_as_json_come_back_as_objects(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     dataset.to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "saved") == read(tmp_path / "a.parquet") == rows
-
-
-def json_array(values):
-    """Through a stored schema, since pyarrow 18 has the type and no call that makes it."""
-    marked = pa.field("", pa.string(), metadata={"ARROW:extension:name": "arrow.json", "ARROW:extension:metadata": ""})
-    kind = pa.ipc.read_schema(pa.schema([marked]).serialize()).field(0).type
-    return pa.ExtensionArray.from_storage(kind, pa.array(map(json.dumps, values)))
 
 
 @pytest.mark.parametrize("store_schema", [True, False])  # only Arrow's own writers store one

@@ -1,6 +1,7 @@
 """The chat templates that trl ships, and a small tokenizer that has the markers of them all."""
 
 import re
+import sys
 from datetime import date
 from functools import cache
 from importlib.util import find_spec
@@ -8,7 +9,9 @@ from pathlib import Path
 
 from tests.tokenization.helpers import byte_level, wrapped
 
-_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+# The trl that fits the lower bounds has no templates, so `make test-oldest` unpacks a newer one beside it.
+_NEWER_TRL = Path(sys.prefix, "newer", "trl")
+_FOLDER = (_NEWER_TRL if _NEWER_TRL.exists() else Path(find_spec("trl").origin).parent) / "chat_templates"
 TEMPLATES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.jinja"))}
 ORIGINALS = [name for name in TEMPLATES if not name.endswith("_training")]
 

@@ -3,12 +3,12 @@ import pickle
 import random
 
 import datasets
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
 import streamdata as sd
+from tests.support.arrow_tables import table_of
 from tests.support.data import WORDS, rows_of
 from tests.tokenization.chat_styles import STYLES, tokenizer_of
 from tests.tokenization.chatting import CALL, TOOLS, answers, assistant, by_transformers, chatted, result, system, user
@@ -188,7 +188,7 @@ def test_prompt_and_completion(tmp_path, gemma):
 
 
 def test_a_named_column_in_parquet(tmp_path):
-    pq.write_table(pa.Table.from_pylist([{"chat": WITH_TOOLS[0]}]), tmp_path / "a.parquet")
+    pq.write_table(table_of([{"chat": WITH_TOOLS[0]}]), tmp_path / "a.parquet")
     tokenizer, style = tokenizer_of("llama3"), STYLES["llama3"]
     (row,) = sd.source(tmp_path / "a.parquet").chat(tokenizer, template=style.plain, column="chat")
     assert (row["input_ids"].tolist(), row["labels"].tolist()) == by_transformers(

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import streamdata as sd
+from tests.support.arrow_tables import SORTS_KEYS, json_array, table_of
 from tests.support.data import write_jsonl
 from tests.tokenization.chatting import answers, assistant, by_transformers, chatted, system, user
 from tests.tokenization.helpers import source_of
@@ -200,7 +201,7 @@ RECORDS = [
 
 
 def stored(folder, form):
-    table, path = pa.Table.from_pylist(RECORDS), folder / "chats.parquet"
+    table, path = table_of(RECORDS), folder / "chats.parquet"
     pq.write_table(table, path, row_group_size=2)
     if form == "arrow":
         with pa.ipc.new_stream(path := folder / "chats.arrow", table.schema) as writer:
@@ -224,6 +225,8 @@ def rows_of(stream):
 
 @pytest.mark.parametrize("form", ["parquet", "arrow", "zip", "Dataset", "from_list", "IterableDataset", "mapped"])
 def test_a_table_gives_the_ids_of_jsonl(tmp_path, form):
+    if form == "from_list" and SORTS_KEYS:
+        pytest.skip("this release of pyarrow does not keep the order of keys in a table that it infers")
     source, wanted = sd.source(stored(tmp_path, form)), rows_of(source_of(tmp_path, RECORDS))
     assert [ids for ids, _ in wanted] == [ids_by_transformers(one["messages"], tools=one["tools"]) for one in RECORDS]
     assert rows_of(source) == wanted
@@ -241,7 +244,7 @@ def test_a_null_that_was_written_stays_beside_filled_ones(tmp_path):
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns}).encode()))
     write_jsonl(folder / "b.jsonl", [{"messages": turns}])
     pq.write_table(pa.table({"messages": [text]}), folder / "c.parquet")
-    pq.write_table(pa.table({"messages": pa.array([text], pa.json_())}), folder / "d.parquet")
+    pq.write_table(pa.table({"messages": json_array([turns])}), folder / "d.parquet")
     wanted = ids_by_transformers(turns)
     assert "null" in TOKENIZER.decode(wanted)
     mixed = [ids for ids, _ in rows_of(sd.source(folder).shuffle())]

@@ -5,13 +5,13 @@ import pickle
 from itertools import islice
 
 import datasets
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import trl
 
 import streamdata as sd
 from tests.golden.test_golden import digest
+from tests.support.arrow_tables import table_of
 from tests.support.data import write_jsonl
 from tests.support.pairs import chat_tokenizer, pairs, trainer_of
 from tests.tokenization.chatting import CALL, TOOLS, assistant, result, system, user
@@ -54,6 +54,7 @@ def lists(batch):
 
 
 def by_trl(folder, records, tokenizer=TOKENIZER, **changes):
+    pytest.importorskip("trl", minversion="1.20")  # the one that fits the lower bounds cuts pairs at other places
     table = datasets.Dataset.from_list(records, on_mixed_types="use_json")
     trainer = trainer_of(trl.DPOTrainer, folder, tokenizer, table, **changes)
     return lists(trainer.data_collator(list(trainer.train_dataset)))
@@ -115,7 +116,7 @@ def test_other_shapes_give_the_same_pair(tmp_path):
 def test_parquet_gives_the_pairs_of_jsonl(tmp_path):
     other = {**CALL, "function": {"name": "wind", "arguments": {"height": 3}}}
     records = [PAIR | {"chosen": [assistant("", tool_calls=[call])]} for call in (CALL, other)]
-    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    pq.write_table(table_of(records), tmp_path / "a.parquet")
     (batch,) = sd.source(tmp_path / "a.parquet").preferences(TOKENIZER).loader(2)
     assert lists(batch) == batch_of(tmp_path, records)
 
