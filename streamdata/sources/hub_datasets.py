@@ -18,7 +18,7 @@ from streamdata.sources.stores.retry import TransientError, retrying
 try:
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 except ImportError:  # early releases do not name their HTTP client, which is httpx itself
-    import httpx
+    import httpx  # type: ignore[no-redef]
 
 # For each builder that has a reader here: which settings of a data set's card become which of our options.
 _TRANSLATED = {

@@ -62,18 +62,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._main = sys.modules["__main__"]
         if self._main.__name__ == "__mp_main__":  # the script's name in a rank that multiprocessing has spawned
             cloudpickle.register_pickle_by_value(self._main)
-        self.classes_of_main: dict[str, type] = {}
+        self.classes_of_main: dict[str, Any] = {}
         self.dispatch_table = ChainMap(cloudpickle.Pickler.dispatch_table, dict(ForkingPickler(file).dispatch_table))
         super().__init__(file)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ == self._main.__name__:
-            if getattr(self._main, value.__name__, None) is value:
-                self.classes_of_main[value.__name__] = value
+            if value is vars(self._main).get(name := value.__name__):
+                self.classes_of_main[name] = value
         elif isinstance(value, _CachedFunction) and value.__module__ == self._main.__name__:
             return _cached, (value.__wrapped__, value.cache_parameters())  # cloudpickle would send only its name
         return super().reducer_override(value)
 
 
-def _cached(function: Callable[..., T], parameters: dict[str, Any]) -> Callable[..., T]:
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
