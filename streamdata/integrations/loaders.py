@@ -39,7 +39,7 @@ class StreamLoaders(_Base):  # type: ignore[misc]
             "pin_memory": self.args.dataloader_pin_memory,
             "prefetch_factor": self.args.dataloader_prefetch_factor,
             "drop_last": self.args.dataloader_drop_last,
-            "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "multiprocessing_context": getattr(self.args, "dataloader_multiprocessing_context", None),
             "source_ids": self._loss_by_source,
             "relay": repeated_work(stream._run.lanes, self._layout[1]) > 1 and self._is_data_parallel_alone(),
             "collate_fn": self._own_collator,

@@ -15,6 +15,7 @@ from streamdata.integrations.batches import Batches, WatchedCollator
 from streamdata.integrations.checkpoints import StreamCheckpoints
 from streamdata.integrations.evaluation import StreamEvaluation
 from streamdata.integrations.loaders import holds_streams
+from streamdata.integrations.older_transformers import OlderTransformers
 from streamdata.integrations.pacing import StreamPacing
 from streamdata.integrations.placing import for_training, tail_of, unsharded
 from streamdata.integrations.preferences import PairEvaluation, stand_in_for_pairs
@@ -22,7 +23,7 @@ from streamdata.integrations.source_loss import SourceLoss
 from streamdata.stream import Stream
 
 
-class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoints, StreamPacing):
+class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoints, StreamPacing, OlderTransformers):
     """Put it first among the bases of a Trainer: `class SFT(sd.TrainerMixin, trl.SFTTrainer)`.
 
     `train_dataset` and `eval_dataset` may then be streams. `loader_options=` are passed to the training loader.
@@ -70,7 +71,7 @@ class TrainerMixin(SourceLoss, PairEvaluation, StreamEvaluation, StreamCheckpoin
     def _check_arguments(self, stream: Stream) -> None:
         if self.args.max_steps <= 0:
             self.args: Any = copy.copy(self.args)  # it gets a length, and the caller may use it for another stream
-        if not self.args.dataloader_in_order or self.args.train_sampling_strategy != "random":
+        if not getattr(self.args, "dataloader_in_order", True) or self.args.train_sampling_strategy != "random":
             warn("dataloader_in_order and train_sampling_strategy have no effect on a stream, which has its own order.")
         if self._loader_options.get("shift"):
             raise ConfigError("loader_options: the Trainer's models shift the labels themselves. Remove shift.")

@@ -39,15 +39,18 @@ def test_the_audits_of_every_trainer_agree_and_torchtitan_resumes_on_fewer_ranks
     sd.Trainer(model(), settings, train_dataset=stream, loader_options={"audit": audits / "trainer"}).train()
     fit(StreamDataModule(stream, batch_size=6, audit=audits / "lightning"), accumulate_grad_batches=2, max_epochs=1)
 
+    plain = audited_rows(audits / "loop")
+    assert sorted(plain) == list(range(48))
+    assert audited_rows(audits / "trainer") == audited_rows(audits / "lightning") == plain
+    verified = CliRunner().invoke(app, ["verify", str(config), "--audit", str(audits / "trainer")])
+    assert verified.exit_code == 0, verified.output
+
+    import tests.integrations.titan  # noqa: F401  (skips the rest where torchtitan is missing)
+
     script = ROOT / "tests" / "integrations" / "jobs" / "torchtitan_run.py"
     for ranks, rows, last_step, audit in [(2, 2, 2, "titan-before"), (1, 3, 4, "titan-after")]:
         with torchrun(ranks, script, config, tmp_path / "titan", audits / audit, rows, last_step) as job:
             finished(job)
 
-    plain = audited_rows(audits / "loop")
-    assert sorted(plain) == list(range(48))
-    assert audited_rows(audits / "trainer") == audited_rows(audits / "lightning") == plain
     assert audited_rows(audits / "titan-before") == {row: plain[row] for row in range(24)}
     assert audited_rows(audits / "titan-after") == {row: plain[row] for row in range(24, 48)}
-    verified = CliRunner().invoke(app, ["verify", str(config), "--audit", str(audits / "trainer")])
-    assert verified.exit_code == 0, verified.output

@@ -87,6 +87,8 @@ def test_a_batch_that_flash_attention_would_mix_is_refused(isolated, tmp_path):
 def test_the_dataloader_arguments_reach_the_loader(documents, tmp_path, caplog):
     stream = documents.take(10).pad(256)
     wishes = {"num_workers": 1, "prefetch_factor": 5, "multiprocessing_context": "fork", "drop_last": True}
+    if not hasattr(transformers.TrainingArguments, "dataloader_multiprocessing_context"):
+        del wishes["multiprocessing_context"]
     settings = arguments(tmp_path, max_steps=3, **{f"dataloader_{name}": value for name, value in wishes.items()})
     trainer = sd.Trainer(model(), settings, train_dataset=stream)
     for batches in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(stream)):
@@ -94,8 +96,9 @@ def test_the_dataloader_arguments_reach_the_loader(documents, tmp_path, caplog):
     assert len(trained_rows(trainer)) == 12  # two full batches, and the first of the next epoch
     assert not multiprocessing.active_children()
 
-    sd.Trainer(model(), arguments(tmp_path, max_steps=3, dataloader_in_order=False), train_dataset=stream)
-    assert "dataloader_in_order" in warnings_in(caplog)[-1]
+    if hasattr(transformers.TrainingArguments, "dataloader_in_order"):
+        sd.Trainer(model(), arguments(tmp_path, max_steps=3, dataloader_in_order=False), train_dataset=stream)
+        assert "dataloader_in_order" in warnings_in(caplog)[-1]
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,16 @@
 Import this before torchtitan. The device, the attention kernel and FSDP are replaced, and nothing that handles data.
 """
 
+from importlib.util import find_spec
 from itertools import pairwise
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed.pipelining
+
+if find_spec("torchtitan") is None:
+    pytest.skip("torchtitan cannot be installed beside the lower bound of torch", allow_module_level=True)
 
 for newer in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):  # imported, and not used without pipelines
     vars(torch.distributed.pipelining).setdefault(newer, None)
