@@ -10,10 +10,12 @@ from streamdata.integrations.loaders import StreamLoaders
 
 class TokenCounts(StreamLoaders):
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _knows_its_tokens(inputs) and hasattr(self, "_total_train_tokens"):
-            counted = int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
-            self._total_train_tokens -= self._over_ranks(counted - inputs.tokens)
-        return super().training_step(model, inputs, *arguments, **keywords)
+        before = getattr(self, "_total_train_tokens", None)
+        loss = super().training_step(model, inputs, *arguments, **keywords)
+        if _knows_its_tokens(inputs) and before is not None:  # how TRL has counted depends on its release
+            self._total_train_tokens = before + self._over_ranks(inputs.tokens)
+            self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
+        return loss
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if _knows_its_tokens(inputs) and self.args.include_num_input_tokens_seen == "non_padding":

@@ -16,6 +16,7 @@ from streamdata.integrations.batches import Batches
 from streamdata.integrations.evaluation import StreamEvaluation
 from streamdata.integrations.isolated_batches import IsolationCheck
 from streamdata.integrations.loaders import holds_streams
+from streamdata.integrations.older_transformers import OlderTransformers
 from streamdata.integrations.pacing import StreamPacing
 from streamdata.integrations.placing import for_training, tail_of, unsharded
 from streamdata.integrations.preemption import agree_on_jit_checkpoints
@@ -26,7 +27,14 @@ from streamdata.stream import Stream
 
 
 class TrainerMixin(
-    IsolationCheck, TokenCounts, SourceLoss, PairEvaluation, StreamEvaluation, AutoBatchSize, StreamPacing
+    IsolationCheck,
+    TokenCounts,
+    SourceLoss,
+    PairEvaluation,
+    StreamEvaluation,
+    AutoBatchSize,
+    StreamPacing,
+    OlderTransformers,
 ):
     """Put it first among the bases of a Trainer: `class SFT(sd.TrainerMixin, trl.SFTTrainer)`.
 

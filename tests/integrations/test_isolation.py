@@ -26,6 +26,9 @@ HOLD = {
     "gpt_oss",
 }
 LEAK_ON_A_CPU = {"qwen3_5_text", "lfm2", "mamba2", "mamba", "bloom"}
+if transformers.__version__.startswith("5.6."):  # the lower bound, where these two do not isolate yet
+    HOLD -= {"glm_moe_dsa", "gpt_oss"}
+    LEAK_ON_A_CPU |= {"glm_moe_dsa", "gpt_oss"}
 
 
 @pytest.fixture(scope="module")

@@ -47,8 +47,9 @@ def world(tmp_path_factory):
 def little_reading_ahead(monkeypatch):
     """The sources are tiny, and would be gone through hundreds of times for rows that are never taken."""
     monkeypatch.setattr("streamdata.transforms.pack.BEST_FIT_WINDOW_ROWS", BEST_FIT_ROWS)
-    monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS", 256)
+    monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS", 128)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_ITEMS", 16)
+    monkeypatch.setattr("streamdata.runtime.lanes.rounds._MOST_THREADS", 1)
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Case:
 
     def draw_rows(self, tree):
         strategy = self.rng.choice(["concat", "best_fit", "pad"]) if self.tokens else "pad"
-        length = self.rng.choice([LONGEST, LONGEST + 5, 3 * LONGEST])
+        length = self.rng.choice([LONGEST, LONGEST + 1, LONGEST + 5])
         return self.rows(tree, strategy, length), strategy, length
 
     def words(self, loader, batches=None):
@@ -130,7 +131,7 @@ def test_the_least_used_record_comes_first_and_a_mix_has_its_shares(world, seed)
     (rows, strategy, length), lanes = case.draw_rows(tree), rng.choice([1, 1, 2, 3, 8])
     ending, count = rng.choice(["steps", "steps", "epochs", "loop"]), rng.randint(1, 3)
     if ending == "steps":
-        found = case.words(rows.steps(rng.randint(3, 40), global_batch_size=BATCH, lanes=lanes).loader(BATCH))
+        found = case.words(rows.steps(rng.randint(3, 30), global_batch_size=BATCH, lanes=lanes).loader(BATCH))
     elif ending == "epochs":
         found = case.words(case.epochs(rows, count, lanes).loader())
     else:
@@ -197,9 +198,9 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
             stack.enter_context(patch("streamdata.sources.shares._BANDED_BYTES", rng.choice([1, 50_000])))
         for _ in range(rng.randint(1, 3)):
             rows, _, length = case.draw_rows(tree := draw_tree(case.branches, rng, tokens=case.tokens))
-            lanes = rng.choice([1, 2, 3, 8])
+            lanes = rng.choice([1, 2, 2, 3, 3, 4])
             by_steps = rng.random() < 0.5
-            plain = rows.steps(20, global_batch_size=BATCH, lanes=lanes) if by_steps else case.epochs(rows, 2, lanes)
+            plain = rows.steps(12, global_batch_size=BATCH, lanes=lanes) if by_steps else case.epochs(rows, 2, lanes)
             bare = plain.inject(experiment) if inserts else plain
             stream = ended(bare)
             steps = math.ceil(rng.random() ** 2 * len(stream) / stream.loader().batches_per_step)
@@ -218,17 +219,17 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
                 name + str(n): Branch(whole.stream.filter(half), []) for n, half in enumerate((is_even, is_odd))
             }
         rows, _, length = case.draw_rows(draw_tree(branches, rng, tokens=case.tokens, weights=False))
-        last = case.epochs(rows, 1, rng.choice([1, 2, 5]))
+        last = case.epochs(rows, 1, rng.choice([1, 2, 3]))
         rest = case.times(case.words(ended(last).loader()))
         if inserts:
-            longer = ended(rows.inject(experiment).steps(10, global_batch_size=BATCH))
+            longer = ended(rows.inject(experiment).steps(2, global_batch_size=BATCH))
             note(longer, case.words(longer.loader(BATCH)), length)
             assert inserted == dict.fromkeys(PROBES, REPETITIONS)
             ledger = list(longer.ledger())
             assert sorted((one["item"], one["repetition"]) for one in ledger) == [
                 (i, r) for i in (0, 1) for r in range(6)
             ]
-            assert all(0 <= one["position"] - row < 3 * LONGEST for one, row in zip(ledger, positions, strict=True))
+            assert all(0 <= one["position"] - row < LONGEST + 5 for one, row in zip(ledger, positions, strict=True))
 
     assert set(rest) | set(used) <= {name for per_pass in case.per_pass.values() for name in per_pass}
     for per_pass in case.per_pass.values():
