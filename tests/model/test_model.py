@@ -197,7 +197,7 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
         if rng.random() < 0.3:  # as large sources are dealt
             stack.enter_context(patch("streamdata.sources.shares._BANDED_BYTES", rng.choice([1, 50_000])))
         for _ in range(rng.randint(1, 3)):
-            rows, _, length = case.draw_rows(tree := draw_tree(case.branches, rng, tokens=case.tokens))
+            rows, _, length = case.draw_rows(draw_tree(case.branches, rng, tokens=case.tokens))
             lanes = rng.choice([1, 2, 2, 3, 3, 4])
             by_steps = rng.random() < 0.5
             plain = rows.steps(12, global_batch_size=BATCH, lanes=lanes) if by_steps else case.epochs(rows, 2, lanes)

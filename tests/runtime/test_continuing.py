@@ -205,11 +205,12 @@ def test_files_may_come_go_move_and_change(tmp_path, caplog):
     assert "news: gone" in caplog.text
 
 
-def test_a_source_that_seems_renamed_gets_a_warning_unless_it_had_no_name(corpus, caplog):
+def test_a_source_that_is_renamed_or_named_repeats_nothing(corpus, caplog):
     source, ids = sd.source(corpus[0] / "a"), corpus[1]["a"]
     state = run_for(sd.interleave({"web": source}).steps(99, global_batch_size=1, lanes=1), 40)[1]
-    assert len(rest(sd.interleave({"crawl": source}), state)) == len(ids)
-    assert "'crawl' is new, but has files of 'web'" in caplog.text
+    with caplog.at_level(logging.INFO, "streamdata"):
+        assert sorted(rest(sd.interleave({"crawl": source}), state)) == sorted(ids[40:])
+    assert "crawl (with files of web): about" in caplog.text
     state = run_for(source.steps(99, global_batch_size=1, lanes=1), 40)[1]
     mix = sd.interleave({"crawl": source, "b": sd.source(corpus[0] / "b")})
     assert sorted(rest(mix, state)) == sorted(ids[40:] + corpus[1]["b"])
@@ -253,12 +254,14 @@ def test_every_state_of_format_1_is_read_as_its_translation_is(name, tmp_path, m
     old, stream = stored["moments"]["gathered from two ranks"]["state"], STREAMS[name]()
     loader = stream.loader()
     loader.load_state_dict(old)
-    onward = stream if stream._run.length else stream.steps(1, global_batch_size=1)
-    direct, translated = (onward.continue_from(state)._run.continued.histories for state in (old, loader.state_dict()))
+    onward = (stream if stream._run.length else stream.steps(1, global_batch_size=1)).with_edition(1)
+    direct, translated = (
+        onward.continue_from(state)._run.continued.inherited.histories for state in (old, loader.state_dict())
+    )
     assert [(one.listing, one.reaches) for one in direct.values()] == [
         (one.listing, one.reaches) for one in translated.values()
     ]
-    assert "Up to a shuffle window in each lane" in caplog.text
+    assert "Up to a shuffle window or a block in each lane" in caplog.text
 
 
 @pytest.mark.parametrize("change", ["none", "removed", "repaired", "added"])
@@ -268,6 +271,7 @@ def test_a_state_of_format_1_loses_nothing_and_repeats_little(tmp_path, change):
     for part in range(6):
         write_jsonl(tmp_path / f"part-{part}.jsonl", [{"id": 4000 * part + n, "text": "." * 250} for n in range(4000)])
     old = sd.interleave({"web": sd.source(tmp_path)}).shuffle(512).steps(999, global_batch_size=300, lanes=2)
+    old = old.with_edition(1)
     used, offered = set(run_for(old, 60, 300)[0]), set(range(24_000))
     if change == "removed":
         (tmp_path / "part-2.jsonl").unlink()
@@ -286,7 +290,7 @@ def test_a_state_of_format_1_loses_nothing_and_repeats_little(tmp_path, change):
 def test_a_state_of_format_1_that_has_run_on_is_continued_exactly():
     stored = json.loads(gzip.decompress((HERE / "more" / "stored" / "split.json.gz").read_bytes()))
     saved, stream = stored["moments"]["in a window and a step"], STREAMS["split"]()
-    loader, fresh = stream.loader(), stream.loader()
+    loader, fresh = stream.loader(), stream.with_edition(1).loader()
     loader.load_state_dict(saved["state"])
     list(islice(loader, 5))
     list(islice(fresh, saved["row"] + 5))

@@ -28,7 +28,7 @@ def _route(stages: tuple[Stage, ...]) -> Route:
             route = route._replace(factors=(*route.factors, stage.k))
         elif isinstance(stage, FlatMap):
             route = route._replace(lineage=_digest(changes, LOGIC_KEY))
-        elif isinstance(stage, Holdout):
+        elif isinstance(stage, Holdout) and stage.options:
             # Without the code, whose digest differs between Python versions: a mismatch here stops a run.
             route = route._replace(
                 withholding=Withholding(stage.options.fraction, stage.options.column, _digest(changes))

@@ -67,7 +67,7 @@ def continuation_of(given: Any, run: Run) -> Continuation:
         )
     listings: Mapping[str, Listing | None]
     if state["format_version"] == 1:
-        listings, spans = format1_usage.usage(facts["fingerprint"], state["epoch"], texts, run)
+        listings, spans = format1_usage.usage(facts["fingerprint"], facts["weights"], state["epoch"], texts, run)
         inherited = Inherited(0, {})
     else:
         listings, inherited = listings_and_inherited(facts)
@@ -75,7 +75,7 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     if state["row"] and any(piece.unmarked for span in spans.values() for piece in span.pieces):
         warn(
             "continue_from: this state has format 1, which does not say exactly which records were used. Up to a "
-            "shuffle window in each lane may come again; so may the present pass over a take or sample, and the last "
+            "shuffle window or a block in each lane may come again; so may the present pass over a take or sample, and the last "
             "block of each open file where a source's files have changed. To repeat nothing, load the state with "
             "the old config, take a step, and save it again."
         )

@@ -1,5 +1,6 @@
 """Works out what a state of format 1 has used, from a stand-in for its stream that is built from its fingerprint."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -9,16 +10,17 @@ from typing import Any
 
 from msgspec import structs
 
-from streamdata.core.chunks import Items, Tags
+from streamdata.core.chunks import Chunk, Tags
 from streamdata.core.cursor import START, Cursor, Saved
 from streamdata.core.errors import StateError, StreamDataError
 from streamdata.core.lane import Lane
-from streamdata.core.stage import Stage
+from streamdata.core.stage import PerItem, Stage
 from streamdata.core.usage import Marked, with_marks
 from streamdata.runtime.lanes.spans import SpanState
 from streamdata.runtime.program.fingerprint import Facts, differences
 from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
+from streamdata.runtime.runner import Deliveries
 from streamdata.runtime.states.format1 import fingerprint, span_state
 from streamdata.runtime.states.old_listing import old_listing
 from streamdata.sources.formats.base import Reading
@@ -37,13 +39,22 @@ from streamdata.transforms.tokenize import Tokenize
 from streamdata.transforms.weighted import Weighted
 
 _UNREAD = "files that have changed"
+_ONE_OR_NONE = {"holdout", "tokenize", "chat", "tool_calls", "filter", "map", "format", "pad"}  # for each item
+
+
+class _Split(Holdout):
+    name = "flat_map"
+
+
+class _Scheduled(Weighted):
+    """Stands in for a mix whose weights changed at places that the state does not give."""
 
 
 def usage(
-    facts: Facts, epoch: int, texts: dict[int, str], run: Run
+    facts: Facts, weights: list[Any], epoch: int, texts: dict[int, str], run: Run
 ) -> tuple[dict[str, Listing | None], dict[int, SpanState]]:
     """What `continue_from` needs, and format 2 holds: the files of each source, and how far each lane had come."""
-    root, settings = _tree_of(facts, run.program.sources)
+    root, settings = _tree_of(facts, weights, run)
     length = Steps(num_steps=1, global_batch_size=1, lanes=facts["lanes"]) if "lanes" in facts else None
     old, spans = Run(root, facts["seed"], length, given_edition=1), {}
     for number, text in texts.items():
@@ -63,21 +74,29 @@ def _passed(stage: Stage, saved: Saved, lane: Lane) -> Iterator[Tags]:
     """What a resume would discard, as far as the stand-ins are the real stages."""
     if saved.ended or saved == START or stage.name in {"take", "sample"}:
         return
-    if all(
-        type(one) in {Source, Shuffle, Interleave, Multiply} and _UNREAD not in one.summary() for one in stage.walk()
-    ):
-        discarded: list[Items] = []
+    if all(map(_is_real, stage.walk())):
+        discarded: list[Chunk] = []
         with suppress(StreamDataError), closing(Cursor(stage, replace(lane, discarded=discarded), saved)) as cursor:
             cursor.peek()
-        yield from (chunk.tags for chunk in discarded)
+        yield from (Deliveries.of(chunk).tags for chunk in discarded)
         return
     for name, inner in stage.inputs.items():
-        yield from _passed(inner, saved.input(name), stage.lane_for(name, lane, saved.own_of(stage)))
+        # Such a stage has taken at least as many items as it has given.
+        below = saved.input(name).later(saved.skip if stage.name in _ONE_OR_NONE else 0)
+        yield from _passed(inner, below, stage.lane_for(name, lane, saved.own_of(stage)))
 
 
-def _tree_of(facts: Facts, present: list[Source]) -> tuple[Stage, dict[str, Facts]]:
-    """Stand-ins for the old run's stages, which read as those did; and the settings of each source."""
+def _is_real(stage: Stage) -> bool:
+    if isinstance(stage, Source):
+        return _UNREAD not in stage.summary()
+    return getattr(stage, "options", True) is not None and not isinstance(stage, _Scheduled)
+
+
+def _tree_of(facts: Facts, weights: list[Any], run: Run) -> tuple[Stage, dict[str, Facts]]:
+    """The old run's stages, or stand-ins that read as those did; and the settings of each source."""
     nothing: Any = None
+    present = run.program.sources
+    per_item = [stage for stage in run.root.walk() if isinstance(stage, PerItem) and not isinstance(stage, Fit)]
     stack: list[Stage] = []
     sources: dict[str, Facts] = {}
     waiting: dict[str, list[tuple[str, Facts]]] = {}
@@ -96,8 +115,12 @@ def _tree_of(facts: Facts, present: list[Source]) -> tuple[Stage, dict[str, Fact
             stack, inputs = stack[: -len(value)], tuple(stack[-len(value) :])
             stage = Interleave(tuple(value), inputs)
             if "by" in own:
-                mixing = InterleaveOptions(weights=dict.fromkeys(value, 1), by=own["by"], until=own.get("until"))
-                stage = Weighted(tuple(value), inputs, mixing)
+                phases = own.get("weights", weights)
+                shares = dict(zip(value, phases[0][1], strict=True)) if len(phases) == 1 else dict.fromkeys(value, 1.0)
+                mixing = InterleaveOptions.checked(
+                    "mix", {"weights": shares, "by": own["by"], "until": own.get("until")}
+                )
+                stage = (Weighted if len(phases) == 1 else _Scheduled)(tuple(value), inputs, mixing)
         while stages and stages[0][0] != "interleave":
             match stages.pop(0):
                 case "multiply", own:
@@ -106,19 +129,29 @@ def _tree_of(facts: Facts, present: list[Source]) -> tuple[Stage, dict[str, Fact
                     stage = (Take if name == "take" else Sample)(stage, own["n"])
                 case "shuffle", own:
                     stage = Shuffle(stage, ShuffleOptions(**own))
+                case name, own if twins := [
+                    s for s in per_item if s.name == name and not differences(own, _as_json(s))
+                ]:
+                    stage = twins[0].with_inputs(stage)
                 case "tokenize" | "chat" | "tool_calls", _:
                     stage = Tokenize(stage, nothing, nothing, ())
                 case "fit", _:
                     rows, own = stages.pop(0)
                     splits = rows == "pack" and not any(key.endswith("chat.tokenizer") for key in facts)
-                    fit = Fit(stage, 1, own.get("overflow", "split" if splits else "drop"))
-                    stage = (Pad if rows == "pad" else BestFit)(fit, PackOptions(length=1))
-                case "pack", _:
-                    stage = Pack(stage, PackOptions(length=1))
+                    fit = Fit(stage, own["length"], own.get("overflow", "split" if splits else "drop"))
+                    stage = (Pad if rows == "pad" else BestFit)(fit, PackOptions(length=own["length"]))
+                case "pack", own:
+                    stage = Pack(stage, PackOptions(length=own["length"]))
+                case "flat_map", _:
+                    stage = _Split(stage, nothing)
                 case _:
                     stage = Holdout(stage, nothing)
         stack.append(stage)
     return stack[0], sources
+
+
+def _as_json(stage: Stage) -> Facts:
+    return dict(json.loads(json.dumps(stage.settings())))
 
 
 def _prefixed(settings: Facts) -> Facts:
