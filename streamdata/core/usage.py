@@ -14,12 +14,19 @@ from streamdata.core.ragged import Indices, offsets_of, packed_numbers, unpacked
 
 WHOLE_FILE = 1 << 40  # what a tag's `portion` is out of
 _PIECE_BITS = _TURN_BITS = 28
+_READERS_AT_THE_TOP, _SPARE_BITS = 128, 2  # the rest of a reader's number takes the highest bits of the piece's
 _ODD_NUMBERS = np.array([0x5851F42D4C957F2D, 0x2545F4914F6CDD1D])  # to make one key of three
 
 
 def visit_number(reader: int, piece: int, turn: int) -> int:
     """Names one reading of a unit within a pass. A reader's later visits have higher numbers."""
-    return (reader << _PIECE_BITS | piece) << _TURN_BITS | turn
+    high, low = divmod(reader, _READERS_AT_THE_TOP)
+    return (low << _PIECE_BITS | high << _PIECE_BITS - _SPARE_BITS | piece) << _TURN_BITS | turn
+
+
+def _reader_of(visit: int) -> int:
+    low, rest = divmod(visit >> _TURN_BITS, 1 << _PIECE_BITS)
+    return (rest >> _PIECE_BITS - _SPARE_BITS) * _READERS_AT_THE_TOP + low
 
 
 def short_signature(signature: int) -> int:
@@ -196,7 +203,7 @@ def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:
     """Without what the anchors have passed."""
     by_source, kept = {reach.source: reach for reach in reaches}, {}
     for (source, level, visit), marks in sorted(marked.items(), key=lambda entry: entry[0]):
-        reach, reader = by_source[source], visit >> _PIECE_BITS + _TURN_BITS
+        reach, reader = by_source[source], _reader_of(visit)
         if level == reach.level and reach.readers is not None:
             if (stand := reach.readers.get(reader)) is None or visit < (at := visit_number(reader, *stand[:2])):
                 continue

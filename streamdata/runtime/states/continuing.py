@@ -75,9 +75,9 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     if state["row"] and any(piece.unmarked for span in spans.values() for piece in span.pieces):
         warn(
             "continue_from: this state has format 1, which does not say exactly which records were used. Up to a "
-            "shuffle window or a block in each lane may come again; so may the present pass over a take or sample, and the last "
-            "block of each open file where a source's files have changed. To repeat nothing, load the state with "
-            "the old config, take a step, and save it again."
+            "shuffle window or a block in each lane may come again; so may the present pass over a take or sample, and "
+            "the last block of each open file where a source's files have changed. To repeat nothing, load the state "
+            "with the old config, take a step, and save it again."
         )
     first_pass = inherited.first_pass + (0 if facts.get("epochs_go_on") else state["epoch"])
     own: dict[str, History] = {}
