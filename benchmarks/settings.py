@@ -15,7 +15,6 @@ CORES = 2
 BATCH_SIZE = 8
 LENGTH = 2048
 LANES = 8
-SHUFFLE_BUFFER = 10_000
 PEER_BUFFER = 1000  # smaller than ours, which makes the peers faster
 MIN_CHARS = 100
 KOREAN = "korean"  # the source that also gets the script filter

@@ -15,7 +15,7 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import proxy, s3
 from benchmarks.measuring.isolation import isolated, with_memory
 from benchmarks.measuring.timing import timed
-from benchmarks.settings import DATA, HERE, LENGTH, SHUFFLE_BUFFER, BenchmarkError, Figures
+from benchmarks.settings import DATA, HERE, LENGTH, BenchmarkError, Figures
 
 RANKS, RELAYED_LANES, RELAYED_BATCH, RELAYED_BYTES = 8, 2, 256, 300_000_000
 REQUESTED_BYTES = 500_000_000
@@ -55,7 +55,7 @@ def requests(work: Workload, bench: Bench) -> Figures:
     def per_gb(shuffled: bool) -> float:
         def build(work: Workload) -> sd.Loader:
             mix = sd.interleave({name: source(work, name) for name in work.corpus.sources})
-            records = mix.shuffle(SHUFFLE_BUFFER) if shuffled else mix
+            records = mix.shuffle() if shuffled else mix
             return batches(records.tokenize("bytes"), bench.steps(REQUESTED_BYTES))
 
         count, size = _traffic(work, lambda work: timed(lambda: build(work)))

@@ -14,7 +14,7 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import converted, derived, proxy
 from benchmarks.measuring.isolation import isolated
 from benchmarks.measuring.timing import Build, compared, timed_with_digest
-from benchmarks.settings import BATCH_SIZE, CORES, LENGTH, SHUFFLE_BUFFER, Figures
+from benchmarks.settings import BATCH_SIZE, CORES, LENGTH, Figures
 
 DELAY_MS = 50
 TINY_RECORDS, TINY_SHARE = 89, 0.01
@@ -47,7 +47,7 @@ def delayed(work: Workload, seconds: float) -> Figures:
 def chat(work: Workload, seconds: float) -> Figures:
     def build() -> sd.Loader:
         mix = sd.interleave({name: source(work, name) for name in work.corpus.sources})
-        return batches(mix.shuffle(SHUFFLE_BUFFER).chat(work.tokenizer.folder))
+        return batches(mix.shuffle().chat(work.tokenizer.folder))
 
     return _measured(build, seconds)
 
@@ -62,7 +62,7 @@ def token_shards(inputs: tuple[Workload, Path], seconds: float, workers: int) ->
 
     def build() -> sd.Loader:
         shards = sd.source(folder / "*.npy", format="tokens", tokenizer=work.tokenizer.folder)
-        return batches(shards.shuffle(SHUFFLE_BUFFER), workers=workers)
+        return batches(shards.shuffle(), workers=workers)
 
     return _measured(build, seconds)
 

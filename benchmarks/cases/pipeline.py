@@ -7,7 +7,7 @@ import yaml
 
 import streamdata as sd
 from benchmarks.cases.workloads import Workload
-from benchmarks.settings import BATCH_SIZE, CORES, KOREAN, LANES, LENGTH, MIN_CHARS, MIN_HANGUL, SHUFFLE_BUFFER
+from benchmarks.settings import BATCH_SIZE, CORES, KOREAN, LANES, LENGTH, MIN_CHARS, MIN_HANGUL
 
 ENDLESS = 10_000_000  # steps, for a run that is stopped by the clock
 
@@ -25,11 +25,11 @@ def filtered(work: Workload) -> dict[str, sd.Stream]:
 
 
 def documents(work: Workload, **options: Any) -> sd.Stream:
-    return sd.interleave(filtered(work)).shuffle(SHUFFLE_BUFFER).tokenize(work.tokenizer.folder, **options)
+    return sd.interleave(filtered(work)).shuffle().tokenize(work.tokenizer.folder, **options)
 
 
 def weighted(work: Workload, inputs: dict[str, sd.Stream], weights: dict[str, float]) -> sd.Stream:
-    return sd.interleave(inputs, weights=weights, by="tokens").shuffle(SHUFFLE_BUFFER).tokenize(work.tokenizer.folder)
+    return sd.interleave(inputs, weights=weights, by="tokens").shuffle().tokenize(work.tokenizer.folder)
 
 
 def rows(stream: sd.Stream, steps: int = ENDLESS) -> sd.Stream:
@@ -49,7 +49,7 @@ def write_config(folder: Path, work: Workload, tokenizer: str | None = None, **t
         }
         for name in work.corpus.sources
     }
-    transforms = [{"shuffle": SHUFFLE_BUFFER}, {"tokenize": tokenizer or str(work.tokenizer.folder)}, {"pack": LENGTH}]
+    transforms = ["shuffle", {"tokenize": tokenizer or str(work.tokenizer.folder)}, {"pack": LENGTH}]
     training = {"num_steps": ENDLESS, "global_batch_size": BATCH_SIZE, "lanes": LANES} | training
     file = folder / "run.yaml"
     file.write_text(yaml.safe_dump({"sources": sources, "transforms": transforms, "training": training}))

@@ -11,7 +11,7 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import derived
 from benchmarks.measuring.isolation import isolated, with_memory
 from benchmarks.measuring.timing import first_batch
-from benchmarks.settings import GPT2, LENGTH, SHUFFLE_BUFFER, Figures
+from benchmarks.settings import GPT2, LENGTH, Figures
 
 FILES, STEPS = 100_000, 500
 ITEMS, REPETITIONS = 100_000, 100
@@ -30,7 +30,7 @@ def many_files(inputs: tuple[Path, Path], bench: Bench) -> Figures:
         began = perf_counter()
         source = sd.source(folder)
         listed = perf_counter()
-        first_batch(batches(source.shuffle(SHUFFLE_BUFFER).tokenize(tokenizer), bench.scaled(STEPS)))
+        first_batch(batches(source.shuffle().tokenize(tokenizer), bench.scaled(STEPS)))
         return {"files": bench.scaled(FILES), "listing_s": listed - began, "after_listing_s": perf_counter() - listed}
 
     return isolated(run)

@@ -60,6 +60,16 @@ COSTS = {
         ("The same by `continue_from`, with another seed and row length", "resume",
          "{continue_10_s:.1f} s and {continue_90_s:.1f} s"),
         ("The size of that state, for 8 lanes and 3 sources", "resume", "{state_kb:.0f} KB"),
+        ("From a state to the first batch when a run is continued for the 1st and the 100th time in a pass", "chain",
+         "{first_s:.1f} s and {last_s:.1f} s"),
+        ("The state of the first of those runs, and the largest", "chain", "{first_kb:.0f} KB and {largest_kb:.0f} KB"),
+    ),
+    "mixing": (
+        ("A true shuffle", "mixing", "{true_sites:.0f} sites"),
+        *(
+            (title, "mixing", "{X_sites:.0f} sites, {X_peak_mb:.0f} MB, {X_first_batch_s:.1f} s".replace("X", layout))
+            for layout, title in {"jsonl": "JSONL", "parquet": "Parquet", "zst": "JSONL compressed with zstd"}.items()
+        ),
     ),
     "counting": (
         ("`streamdata rehearse` of a run of a billion tokens", "rehearse", "{millions:.1f} M tokens/s"),

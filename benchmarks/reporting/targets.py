@@ -64,6 +64,9 @@ TARGETS = (
     Target("Continuing against a resume at 10%", "at most", 2, TIMES, _ratio("resume", "continue_10_s", "resume_10_s")),
     Target("Continuing against a resume at 90%", "at most", 2, TIMES, _ratio("resume", "continue_90_s", "resume_90_s")),
     Target("The state of 8 lanes and 3 sources", "under", 64, "{:.0f} KB", _sum("resume", "state_kb")),
+    Target("The 100th continuation against the first", "at most", 3, TIMES, _ratio("chain", "last_s", "first_s")),
+    *(Target(f"Sites in a step, from {kind}", "at least", 0.65, SHARE, _ratio("mixing", f"{kind}_sites", "true_sites"))
+      for kind in ("jsonl", "parquet", "zst")),
     Target("Bytes read by 8 relayed ranks", "at most", 1.2, TIMES, _ratio("relay", "ranks_mb", "one_process_mb")),
     Target("A hosted lane's first batch, with set-up", "under", 10, SECONDS,
            _sum("hosted-lane", "setup_s", "first_batch_s")),

@@ -29,7 +29,7 @@ from streamdata.runtime.program.fingerprint import Facts, facts_of
 from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.rehearsal.bookmarks import Bookmarks
 from streamdata.runtime.rehearsal.counting import Census, take_census
-from streamdata.runtime.rehearsal.stamping import stamped_key, stream_key
+from streamdata.runtime.rehearsal.stamping import settings_key, stamped_key
 from streamdata.sources.listing import absolute
 from streamdata.sources.source import Past
 from streamdata.transforms.function_identity import OLD_CODE_KEY
@@ -141,6 +141,11 @@ class Run:
         return {key: value for key, value in self.fingerprint.items() if not key.endswith(OLD_CODE_KEY)}
 
     @cached_property
+    def stream_key(self) -> str:
+        """Names all that decides the lanes' rows, which is less than decides the run's."""
+        return settings_key(self)
+
+    @cached_property
     def bookmarks(self) -> Bookmarks:
         if not (given := self.length and self.length.bookmarks):
             return Bookmarks(None, {}, [""], self.lanes)
@@ -148,7 +153,7 @@ class Run:
         # A folder in the bucket of a source is reached as that source is.
         beside = (one for one in self.program.sources if str(one.location).split("/")[:3] == folder.split("/")[:3])
         options = next((source.options.storage_options for source in beside), {}) if "://" in folder else {}
-        old_names = [stream_key(self, format_2=True)] if self.edition == FIRST else []
+        old_names = [settings_key(self, format_2=True)] if self.edition == FIRST else []
         return Bookmarks(folder, options, [stamped_key(self), *old_names], self.lanes)
 
     @cached_property
@@ -186,6 +191,19 @@ class Run:
         """List, count and plan now, so that it is done once and a mistake shows before any worker starts."""
         self.list_files()
         _ = self.timeline, self.experiments and self.plan
+
+    def prepare_unless_resumed(self) -> None:
+        """Leaves for the first batch what a state that is loaded may make needless, with its edition and its past."""
+        if self.obstacle:
+            return
+        self.list_files()
+        may_be_counted = self.length and self.length.bookmarks
+        if not (
+            isinstance(self.length, Epochs)
+            and self.given_edition is None
+            and (may_be_counted or self.root.has("holdout"))
+        ):
+            self.prepare()
 
     def lane(self, index: int, epoch: int = 0, stopped: Flag | None = None) -> Lane:
         epoch = 0 if self.program.epochs_go_on else epoch  # its state then says where it is

@@ -88,11 +88,6 @@ class Trail(NamedTuple):
     def delivered_after(self, rows: int) -> Counts:
         return summed(self.start.delivered, self.deliveries.between(0, rows).counts().items())
 
-    def digest(self) -> tuple[int, int]:
-        """Of where all its rows come from, and of what the first one holds."""
-        first = self.anchors[0][2][0] if self.anchors else 0
-        return origin_digest(self.deliveries.tags, self.deliveries.tokens), first
-
     def after(self, rows: int) -> LaneState:
         if (rows := min(rows, self.rows)) <= 0:
             return self.start

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from streamdata.core.background import pause
 from streamdata.core.chunks import Items, Tags, pool
-from streamdata.core.counts import Counts
+from streamdata.core.counts import Count, Counts, kept, summed
 from streamdata.core.cursor import Cursor, Scope
 from streamdata.core.keyed import draw, make_key
 from streamdata.core.lane import Lane
@@ -26,6 +27,8 @@ _OPEN_UNITS = 320  # of a larger source; rounding leaves at least 256
 _MOST_HELD_BYTES = 64 << 20
 _ITEM_OVERHEAD_BYTES = 150
 _HELD_CHUNK_ITEMS = 1024
+
+_MOST_PARTS = 64
 
 
 class Survey(NamedTuple):
@@ -88,24 +91,32 @@ class Draw(Transform[Items, Items, DrawState]):
 
     def _surveyed(self, lane: Lane) -> Survey:
         lowest = LowestLots(self.input)
-        drawn = replace(lowest, limit=lowest.nth_lot(self.n, lane)) if self._is_uniform else self.input
+        drawn: Stage[Items] = self.input
+        if self._is_uniform:
+            limit, found, counts = lowest.search(self.n, lane)
+            drawn = replace(lowest, limit=limit)
+            if found is not None and sum(map(_held_bytes, found)) <= _MOST_HELD_BYTES:
+                return Survey(drawn, list(_pickled(found, lowest, lane)), counts)
         parts: list[Items] = []
         with closing(Cursor(drawn, lane)) as cursor:
             left, room = self.n, _MOST_HELD_BYTES
-            # A uniform draw is read to its end, so that every record is counted.
-            while (left or self._is_uniform) and (chunk := cursor.next(left)) is not None:
+            while left and (chunk := cursor.next(left)) is not None:
                 parts.append(chunk)
-                left, room = max(0, left - len(chunk)), room - chunk.nbytes - _ITEM_OVERHEAD_BYTES * len(chunk)
+                left, room = left - len(chunk), room - _held_bytes(chunk)
                 if room < 0:
                     return Survey(Shuffle(drawn, ShuffleOptions()) if self._is_uniform else drawn, None, {})
-            counts = cursor.totals()
-        return Survey(drawn, list(_pickled(parts, [lowest.lots(part.tags, lane) for part in parts])), counts)
+            return Survey(drawn, list(_pickled(parts, lowest, lane)), counts if self._is_uniform else cursor.totals())
 
 
-def _pickled(parts: list[Items], lots: list[NDArray[np.uint64]]) -> Iterator[bytes]:
+def _held_bytes(chunk: Items) -> int:
+    return chunk.nbytes + _ITEM_OVERHEAD_BYTES * len(chunk)
+
+
+def _pickled(parts: list[Items], lowest: "LowestLots", lane: Lane) -> Iterator[bytes]:
     """In the order of their lots, and evenly paced."""
     if parts:
-        items, order = pool(parts), np.argsort(np.concatenate(lots), kind="stable")
+        lots = np.concatenate([lowest.lots(part.tags, lane) for part in parts])
+        items, order = pool(parts), np.argsort(lots, kind="stable")
         for start in range(0, len(order), _HELD_CHUNK_ITEMS):
             chosen = order[start : start + _HELD_CHUNK_ITEMS]
             dues = np.arange(start, start + len(chosen)) / len(order)
@@ -130,17 +141,30 @@ class LowestLots(PerItem[Items, Items]):
         sources = tags["source"] - next(stage.number for stage in stages if hasattr(stage, "number"))
         return draw(draw(draw(draw(key, sources), tags["group"]), tags["copy"]), tags["index"])
 
-    def nth_lot(self, n: int, lane: Lane) -> int:
-        """Of all the input's lots, counted from the lowest; the highest if there are fewer."""
-        lots, held = [np.zeros(0, np.uint64)], 0
+    def search(self, n: int, lane: Lane) -> tuple[int, list[Items] | None, Counts]:
+        """The limit that keeps `n` items; those items, unless too many bytes were in the running; and the counts."""
+        lots, limit, sources = [np.zeros(0, np.uint64)], (1 << 64) - 1, [np.zeros(0, np.int32)]
+        parts: list[Items] | None = []
         with closing(Cursor(self.input, lane)) as cursor:
-            while (chunk := cursor.next()) is not None:
-                lots.append(self.lots(chunk.tags, lane))
-                if (held := held + len(chunk)) > 2 * n:
-                    lots, held = [np.partition(np.concatenate(lots), n - 1)[:n]], n
-        return int(np.sort(np.concatenate(lots))[:n].max(initial=0))
+            for chunk in chain(iter(cursor.next, None), [None]):
+                if chunk is not None:
+                    chosen = np.flatnonzero((drawn := self.lots(chunk.tags, lane)) <= limit)
+                    lots, sources = [*lots, drawn[chosen]], [*sources, chunk.tags["source"][chosen]]
+                    parts = None if parts is None else [*parts, chunk.pick(chosen)]
+                if chunk is None or sum(map(len, lots)) > 2 * n or len(lots) > _MOST_PARTS:
+                    order = np.argsort(joined := np.concatenate(lots), kind="stable")[:n]
+                    lots, sources = [joined[order]], [np.concatenate(sources)[order]]
+                    limit, parts = int(lots[0][-1]) if len(order) == n else limit, parts and [pool(parts).pick(order)]
+                if parts and sum(map(_held_bytes, parts)) > 3 * _MOST_HELD_BYTES:
+                    parts = None
+            counts = cursor.totals()
+        passed_over = {
+            Count(source, "drop", "sample"): kept(source, counts) - np.count_nonzero(sources[0] == source)
+            for source in {key.source for key in counts}
+        }
+        return limit, parts, summed(counts.items(), ((key, float(n)) for key, n in passed_over.items() if n > 0))
 
     def apply(self, chunk: Items, scope: Scope) -> Items:
-        kept = self.lots(chunk.tags, scope.lane) <= self.limit
-        scope.drop(chunk.tags[~kept], "sample")
-        return chunk.pick(np.flatnonzero(kept))
+        chosen = self.lots(chunk.tags, scope.lane) <= self.limit
+        scope.drop(chunk.tags[~chosen], "sample")
+        return chunk.pick(np.flatnonzero(chosen))

@@ -1,5 +1,7 @@
 """What can be seen of a user's function without calling it. All of it is the same in every process."""
 
+import dis
+import os
 import re
 import sys
 from collections.abc import Hashable, Iterator
@@ -16,7 +18,7 @@ _MOST_DEPTH = 8
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # Bytecode differs between Python versions, so a key with "@" is compared only where both sides have it.
-LOGIC_KEY = f"logic@{_PYTHON}"
+LOGIC_KEY = f"code@{_PYTHON}-without-docstrings"
 OLD_CODE_KEY = f"code@{_PYTHON}"  # which states of formats 1 and 2 hold; it changes with the docstring too
 
 
@@ -49,15 +51,13 @@ def _code(value: Any, *, docstrings: bool) -> Any:
 
 def _instructions(code: CodeType) -> Iterator[Any]:
     """With each constant in place of its number. No instruction loads a docstring."""
-    import dis
-
     for instruction in dis.get_instructions(code):
         if instruction.opname not in {"EXTENDED_ARG", "NOP"}:
             yield instruction.opname, _code(instruction.argval, docstrings=False)
 
 
 def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
-    """Its code with the attributes and globals that it can reach. They may hold counters, so only a cache may ask."""
+    """Its code, with the attributes, globals and variables that it can reach. Only caches are keyed by it."""
     inner = partial(surroundings, depth=depth - 1)
     if isinstance(value, _PLAIN) or value is None:
         return value
@@ -75,7 +75,14 @@ def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
     if hasattr(value, "__func__"):
         return inner((value.__func__, getattr(value, "__self__", None)))
     if isinstance(value, FunctionType):
-        named = {name: value.__globals__.get(name) for name in _names_in(value.__code__)}
+        names = list(_names_in(value.__code__))
+        named = {name: value.__globals__.get(name, os.environ.get(name)) for name in names}
+        modules = [
+            item
+            for item in named.values()
+            if isinstance(item, ModuleType) and item.__name__ not in sys.stdlib_module_names
+        ]
+        named |= {f"{module.__name__}.{name}": vars(module).get(name) for module in modules for name in names}
         # A library's functions lead too far.
         near = {name: item for name, item in named.items() if not _is_foreign(item, value.__module__)}
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -97,3 +104,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # perhaps that of an environment variable
+            yield constant

@@ -101,12 +101,13 @@ class Interleave(Stage[Items, Any]):
         if (count := len(self.names)) == 1:
             return lane
         index = self.names.index(name)
+        shift = (index + 0.5) / count - 0.5  # which leaves the first lane in the order of the names
         return replace(
             lane,
             names=(*lane.names, name),
             breadth=lane.breadth * count,
             portion=lane.portion * self._portions[index] if self.edition.shuffle_by_share else 1.0,
-            phase_shift=lane.phase_shift + index / (count * lane.breadth) if self.edition.staggered_mixes else 0.0,
+            phase_shift=lane.phase_shift + shift / lane.breadth if self.edition.staggered_mixes else 0.0,
         )
 
     def run(self, scope: Scope, own: Any) -> Output[Any, Items]:

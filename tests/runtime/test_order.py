@@ -114,15 +114,15 @@ def test_each_step_has_its_shares(tmp_path, weights, lanes, batch_size):
         assert all(abs(found[name] - batch_size * weight / sum(weights)) <= 2 for name, weight in shares.items())
 
 
-@pytest.mark.parametrize(("kind", "files"), [("jsonl", 1), ("parquet", 4), ("jsonl.zst", 200)])
+@pytest.mark.parametrize(("kind", "files"), [("jsonl", 1), ("parquet", 4), ("jsonl.zst", 256)])
 def test_a_shuffled_step_has_most_of_the_sites_of_a_true_shuffle(tmp_path, monkeypatch, kind, files):
     # A unit holds about one site, as it does with records of 2 KB, and the source is dealt as a large one is.
     monkeypatch.setattr("streamdata.sources.formats.lines.UNIT_BYTES", 7000)
     monkeypatch.setattr("streamdata.sources.shares._BANDED_BYTES", 1)
-    records = [{"site": n // 500} for n in range(400_000)]
-    steps = write(tmp_path / "sites", records, kind, files).shuffle().steps(300, global_batch_size=256).loader(256)
+    records = [{"site": n // 500} for n in range(256_000)]
+    steps = write(tmp_path / "sites", records, kind, files).shuffle().steps(150, global_batch_size=256).loader(256)
     rng = random.Random(0)
-    truly = sum(len({record["site"] for record in rng.sample(records, 256)}) for _ in range(300))
+    truly = sum(len({record["site"] for record in rng.sample(records, 256)}) for _ in range(150))
     assert sum(len(set(batch["site"])) for batch in steps) > 0.65 * truly
 
 

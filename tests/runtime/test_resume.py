@@ -150,8 +150,8 @@ def test_damaged_and_newer_states_are_refused(web):
     for damaged in [None, {}, "text", state | {"row": 24}, state | {"lanes": [1]}, swapped, *without]:
         with pytest.raises(sd.StateError, match="damaged"):
             loader.load_state_dict(damaged)
-    with pytest.raises(sd.StateError, match="format version 3, newer"):
-        loader.load_state_dict(state | {"format_version": 3})
+    with pytest.raises(sd.StateError, match="format version 4, newer"):
+        loader.load_state_dict(state | {"format_version": 4})
 
 
 def test_states_that_do_not_cover_the_new_layout_are_refused(web):

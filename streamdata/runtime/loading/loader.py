@@ -28,7 +28,6 @@ from streamdata.runtime.loading.preparing import LoaderOptions, prepared
 from streamdata.runtime.loading.shared_epoch import SharedEpoch
 from streamdata.runtime.loading.stats import SourceStats, by_source
 from streamdata.runtime.loading.trained_place import OptimizerSteps, TrainedPlace
-from streamdata.runtime.program.length import Epochs
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resuming
 from streamdata.runtime.states.format import StateDict
@@ -68,8 +67,7 @@ class Loader(PreparableLoader):
             check_group(shard, group)
         else:
             warn_of_repeated_work(run, shard)
-        if not run.obstacle:  # which a state may yet clear, as it may bring another edition, with another count
-            run.list_files() if isinstance(run.length, Epochs) else run.prepare()
+        run.prepare_unless_resumed()
         super().__init__(options.batch_size, options.num_workers)
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.hosted_lanes(run.lanes) if self._relays else shard.lanes(run.lanes)  # that it runs itself

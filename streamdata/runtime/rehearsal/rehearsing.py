@@ -16,7 +16,6 @@ from streamdata.core.lane import Flag
 from streamdata.core.log import Progress
 from streamdata.runtime.rehearsal.bookmarks import Notes
 from streamdata.runtime.rehearsal.spreading import spread
-from streamdata.runtime.rehearsal.stamping import stream_key
 from streamdata.runtime.runner import LaneRunner, LaneState
 from streamdata.sources.catalog import FileCatalog
 
@@ -51,7 +50,7 @@ def _side_by_side(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_o
     size = sum(int(one.sizes.sum()) * (1 if isinstance(one, FileCatalog) else 1000) for one in catalogs)
     heavy = go_on or size * len(tasks) > _LIGHT_BYTES * run.lanes
     limits = [source.max_skipped for source in run.program.sources]
-    name = f"rehearsal/{make_key(stream_key(run), tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"
+    name = f"rehearsal/{make_key(run.stream_key, tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"
     packed = spread(name, partial(_rehearse_lane, run, go_on), tasks, progress, heavy=heavy)
     return [run.bookmarks.hold(data) for data in packed]
 
