@@ -36,8 +36,8 @@ EDITIONS = {
     2: Edition(
         number=2,
         alike_shares=True,
-        open_units=192,
-        shuffle_buffer=27_000,
+        open_units=64,
+        shuffle_buffer=110_000,
         shuffle_by_share=True,
         uniform_sample=True,
         staggered_mixes=True,

@@ -23,7 +23,7 @@ LEAST_WINDOW_BYTES = 4 << 20
 
 
 class ShuffleOptions(Options):
-    buffer: int | None = Field(None, ge=1, description="Records in a window, over all lanes. Default: 27,000.")
+    buffer: int | None = Field(None, ge=1, description="Records in a window, over all lanes. Default: 110,000.")
     max_bytes: int = Field(256 << 20, ge=1, description="Bytes of source data in a window, over all lanes.")
 
 
