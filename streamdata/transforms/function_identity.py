@@ -1,7 +1,6 @@
 """What can be seen of a user's function without calling it. All of it is the same in every process."""
 
 import dis
-import os
 import re
 import sys
 from collections.abc import Hashable, Iterator
@@ -57,7 +56,7 @@ def _instructions(code: CodeType) -> Iterator[Any]:
 
 
 def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
-    """Its code, with the attributes, globals and variables that it can reach. Only caches are keyed by it."""
+    """Its code, with the attributes and globals that it can reach. Only caches are keyed by it."""
     inner = partial(surroundings, depth=depth - 1)
     if isinstance(value, _PLAIN) or value is None:
         return value
@@ -76,7 +75,7 @@ def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
         return inner((value.__func__, getattr(value, "__self__", None)))
     if isinstance(value, FunctionType):
         names = list(_names_in(value.__code__))
-        named = {name: value.__globals__.get(name, os.environ.get(name)) for name in names}
+        named = {name: value.__globals__.get(name) for name in names}
         modules = [
             item
             for item in named.values()
@@ -104,5 +103,3 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # perhaps that of an environment variable
-            yield constant

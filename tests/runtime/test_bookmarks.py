@@ -162,8 +162,8 @@ def test_bookmarks_that_cannot_be_trusted_are_never_used(config, cli, tmp_path, 
         shutil.copy(of_other, second)
         assert rows_of(sd.from_config(path)) == expected
         assert first.read_bytes() == good
-    first.write_bytes(gzip.compress(msgspec.msgpack.encode({"format_version": 2})))
-    with pytest.raises(sd.StateError, match="format version 2, newer"):
+    first.write_bytes(gzip.compress(msgspec.msgpack.encode({"format_version": 3})))
+    with pytest.raises(sd.StateError, match="format version 3, newer"):
         len(sd.from_config(path))
 
 

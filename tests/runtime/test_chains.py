@@ -1,11 +1,11 @@
 """A checkpoint is enough: continuing repeats and loses nothing, and a change is noticed by what is replayed."""
 
 import json
-import os
 import random
 import re
 from collections import Counter
 from itertools import islice
+from types import ModuleType
 
 import pytest
 
@@ -277,19 +277,22 @@ class MinLength:
         return record["n"] < 2900 or len(record["text"]) >= self.least
 
 
-def by_environment(record):
-    return len(record["text"]) >= int(os.environ["LEAST_LENGTH"])
+settings = ModuleType("settings")
 
 
-@pytest.mark.parametrize("change", ["attribute", "global", "environment", "file"])
+def by_settings(record):
+    return len(record["text"]) >= settings.least
+
+
+@pytest.mark.parametrize("change", ["attribute", "global", "module", "file"])
 def test_stale_bookmarks_change_no_row_and_no_length(tmp_path, monkeypatch, change):
     path = tmp_path / "a.jsonl"
     source_of(path, 3000)
 
     def stream(least, bookmarks):
         monkeypatch.setitem(globals(), "LEAST_LENGTH", least)
-        monkeypatch.setenv("LEAST_LENGTH", str(least))
-        kept = {"attribute": MinLength(least), "global": is_long, "environment": by_environment}.get(change)
+        settings.least = least
+        kept = {"attribute": MinLength(least), "global": is_long, "module": by_settings}.get(change)
         source = sd.source(path).filter(kept) if kept else sd.source(path).filter(not_regex="[<x]x")
         return source.epochs(1, global_batch_size=4, lanes=2, bookmarks=bookmarks)
 

@@ -58,8 +58,8 @@ def test_a_long_conversation_is_one_content_in_every_spelling(tmp_path):
         return {"history": [["Hello.", "Yes?"]], "prompt": question(n), "completion": "More."}
 
     first, second = source_of(tmp_path / "a.parquet", openai), source_of(tmp_path / "b.jsonl", alpaca)
-    assert 40 < len(withheld := numbers(first.holdout(0.1).validation())) < 80
-    assert numbers(second.holdout(0.1).validation()) == withheld
+    assert 260 < len(withheld := numbers(first.holdout(0.5).validation())) < 340
+    assert numbers(second.holdout(0.5).validation()) == withheld
 
 
 def test_unknown_columns_need_a_name(tmp_path):

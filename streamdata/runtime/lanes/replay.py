@@ -13,6 +13,7 @@ from streamdata.runtime.run import Run
 
 def replay(run: Run, lanes: list[int], known: Sequence[Position], row: int) -> Position:
     """The position at `row`, in the epoch of the first of the `known` ones."""
+    run.prepare()
     epoch, blocks = known[0].epoch, []
     usable = sorted((one for one in known if one.row <= row and one.epoch == epoch), key=lambda one: one.row)
     states = {lane: state for position in usable for lane, state in position.states().items()}

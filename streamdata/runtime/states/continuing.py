@@ -67,7 +67,9 @@ def continuation_of(given: Any, run: Run) -> Continuation:
         )
     listings: Mapping[str, Listing | None]
     if state["format_version"] == 1:
-        listings, spans = format1_usage.usage(facts["fingerprint"], facts["weights"], state["epoch"], texts, run)
+        listings, spans = format1_usage.usage(
+            facts["fingerprint"], facts["weights"], state["epoch"], state["row"], texts, run
+        )
         inherited = Inherited(0, {})
     else:
         listings, inherited = listings_and_inherited(facts)

@@ -51,7 +51,7 @@ class _Scheduled(Weighted):
 
 
 def usage(
-    facts: Facts, weights: list[Any], epoch: int, texts: dict[int, str], run: Run
+    facts: Facts, weights: list[Any], epoch: int, row: int, texts: dict[int, str], run: Run
 ) -> tuple[dict[str, Listing | None], dict[int, SpanState]]:
     """What `continue_from` needs, and format 2 holds: the files of each source, and how far each lane had come."""
     root, settings = _tree_of(facts, weights, run)
@@ -65,7 +65,9 @@ def usage(
                 "continue_from: this state has format 1, which does not describe its weighted mix of one input. "
                 "Load it with the old config, take a step, and save it again: that state can be continued."
             ) from None
-        marked = reduce(with_marks, _passed(old.program.root, piece.saved, lane), Marked())
+        # The format kept a lane as it was at the start of a block, and left the rows since then to be discarded.
+        saved = piece.saved.later(len(range(number, row, old.lanes)) - piece.row)
+        marked = reduce(with_marks, _passed(old.program.root, saved, lane), Marked())
         spans[number] = SpanState((structs.replace(piece, marked=marked).tidied(old.program.root, lane),))
     return {label: old_listing(label, own, run.program.sources) for label, own in settings.items()}, spans
 
