@@ -1,6 +1,7 @@
 """Works out the plan from the config alone, so that it is the same on every rank."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -37,10 +38,10 @@ def make_plan(
     pairs = zip(experiments, contents, strict=True)
     orders = RunOrders(timeline, [_order(*pair, timeline, seed, delivered, padded=padded) for pair in pairs])
     parts = place_all(orders, delivered)
-    for declared, content, placed, first in zip(experiments, contents, parts, first_items.tolist(), strict=False):
-        _warn_if_outside(declared, placed, content, timeline)
-        np.add(placed.items, first, out=placed.items)
-    columns, placed = list(Placed.join(parts)), Placed.join([])
+    for number, first in enumerate(first_items[:-1].tolist()):
+        _warn_if_outside(experiments[number], parts[number], contents[number], timeline)
+        np.add(parts[number].items, first, out=parts[number].items)
+    columns: list[Any] = list(Placed.join(parts))
     parts.clear()
     positions, order = in_order(columns.pop(0))
     ids = np.concatenate([nothing.astype(np.int32), *(content.tokens.ids for content in contents)])

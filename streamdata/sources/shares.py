@@ -96,7 +96,7 @@ class Pieces:
             passed = int(np.searchsorted(edges, place // whole, side="right")) - 1
             points[order[:passed]] += POINTS
             points[order[passed]] += (place - int(edges[passed]) * whole) * POINTS // (weights[order[passed]] * whole)
-        return points // bands
+        return np.asarray(points // bands)
 
     def share_of_stripe(self, weights: list[int], key: int | None) -> float:
         """How much of its one piece a stripe is."""

@@ -164,7 +164,7 @@ class Source(Stage[Items, None]):
     def leftovers(self) -> Offer | None:
         if self.past.history:
             return Leftovers(self.past.history, self.listing)
-        return self.account and AccountLeftovers(self.account, self.listing.sizes)
+        return AccountLeftovers(self.account, self.listing.sizes) if self.account else None
 
     def unused(self, tags: Tags, *, in_part: bool) -> np.ndarray:
         file, unit, level = (int(tags[name][0]) for name in ("file", "unit", "level"))

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 _PLAIN = str | bytes | int | float
-_CONTAINERS = tuple | list | set | frozenset | dict
+_CONTAINERS = (tuple, list, set, frozenset, dict)
 _MOST_DEPTH = 8
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 

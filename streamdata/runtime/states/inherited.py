@@ -78,15 +78,10 @@ def branch_facts(fingerprint: dict[str, Any], label: str, name: str) -> list[Any
 def _from_fingerprint(facts: dict[str, Any], labels: list[str], row: int) -> dict[str, Any]:
     """What formats 1 and 2 did not state."""
     fingerprint = facts["fingerprint"]
-    withheld = [
-        Withholding(
-            *(
-                next(iter(branch_facts(fingerprint, label, f"holdout.{key}")), usual)
-                for key, usual in [("fraction", 0.0), ("column", None)]
-            )
-        )
-        for label in labels
-    ]
+    withheld = []
+    for label in labels:
+        fractions, columns = (branch_facts(fingerprint, label, f"holdout.{key}") for key in ("fraction", "column"))
+        withheld.append(Withholding(next(iter(fractions), 0.0), next(iter(columns), None)))
     found = {"withheld": withheld, "holdout": "record" if any(one.fraction for one in withheld) else None}
     lengths = [value for key, value in fingerprint.items() if key.endswith(("pack.length", "pad.length"))]
     if not (row and lengths):

@@ -67,7 +67,7 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
     row, states = position.row, position.states()
     lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
     if run.obstacle:  # torch.distributed.checkpoint asks for a state, to learn its keys, before it loads one
-        return sealed(0, 0, run.length and 0, {"obstacle": str(run.obstacle)}, lanes)
+        return sealed(0, 0, None, {"obstacle": str(run.obstacle)}, lanes)
     timeline = run.timeline if row or run.levels_left_over else run.program.timeline  # which needs no count
     laps = run.census.first + timeline.epoch_of(row) if timeline.epoch_starts else 0
     facts = {

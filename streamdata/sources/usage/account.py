@@ -88,7 +88,7 @@ class Account(Struct, frozen=True):
     signatures: dict[int, int]  # of some of the files, to know them by
 
     def whole_files(self) -> Indices:
-        return unpacked_numbers(self.times).reshape(-1, self.passes.count)
+        return unpacked_numbers(self.times).reshape(-1, self.passes.kind_count)
 
 
 class AccountLeftovers:

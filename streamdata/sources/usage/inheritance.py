@@ -52,7 +52,7 @@ def account_of(given: Sequence[Bequest], catalog: Catalog, factors: tuple[float,
     """Only the files that were used in part are opened."""
     passes, count = passes_of(factors), len(catalog.sizes)
     sources = [(bequest, Settlement(bequest.history, factors)) for bequest in given if bequest.taken.any()]
-    times, uneven = np.zeros((count, passes.count), np.int64), np.zeros(count, dtype=bool)
+    times, uneven = np.zeros((count, passes.kind_count), np.int64), np.zeros(count, dtype=bool)
     for (_, _, _, known, taken), settlement in sources:
         old_times, old_uneven = (array[known[taken]] for array in settlement.whole_files)
         times[taken] = np.maximum(times[taken], passes.recounted(old_times, settlement.passes))

@@ -26,7 +26,7 @@ class Leftovers:
     def __init__(self, history: History, listing: Listing) -> None:
         self._history, self._sizes = history, np.array(listing.sizes, dtype=np.int64)
         self.known = np.array(listing.known, dtype=np.int64)  # each file's old number, or -1
-        self._earlier = history.earlier and Leftovers(history.earlier, history.listing)
+        self._earlier = Leftovers(history.earlier, history.listing) if history.earlier else None
         self._passages = passages = Passages(history, self._earlier)
         self._base, self._lowest, self._top = passages.base, passages.lowest, passages.top
         self.depth: int = max(self._top + 1, self._earlier.depth if self._earlier else 0) - self._base

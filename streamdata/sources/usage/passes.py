@@ -18,7 +18,7 @@ class Passes(NamedTuple):
     kinds: tuple[int, ...] = (0,)  # of each pass in one round through all the `multiply` stages
 
     @property
-    def count(self) -> int:
+    def kind_count(self) -> int:
         return max(self.kinds) + 1
 
     def before(self, level: int | Indices) -> Indices:

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,6 @@ from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.passages import Passages
 from streamdata.sources.usage.passes import Passes, passes_of
 from streamdata.sources.usage.units import FAR, Claim, used_by_level
-
-_NO_CHILDREN = Children(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 class UnitFold(NamedTuple):
@@ -72,12 +71,12 @@ class Settlement:
 
     def __init__(self, history: History, factors: tuple[float, ...]) -> None:
         self._history, self._account = history, history.account or None
-        self._earlier = history.earlier and Settlement(history.earlier, factors)
+        self._earlier = Settlement(history.earlier, factors) if history.earlier else None
         self.lineage = history.reaches[0].lineage
         if self._account:
             self._passages = Passages(history, AccountLeftovers(self._account, history.listing.sizes))
         else:
-            self._passages = Passages(history, history.earlier and Leftovers(history.earlier, history.listing))
+            self._passages = Passages(history, Leftovers(history.earlier, history.listing) if history.earlier else None)
         same_passes = [passes for passes, _ in history.reaches[0].repeats] == list(map(math.ceil, factors))
         self.passes: Passes = self._account.passes if self._account else passes_of(factors if same_passes else ())
 
@@ -111,7 +110,7 @@ class Settlement:
             return self.passes.recounted(times, self._earlier.passes)[known] * (known >= 0)[:, None], uneven[known] & (
                 known >= 0
             )
-        return np.zeros((count, self.passes.count), np.int64), np.zeros(count, dtype=bool)
+        return np.zeros((count, self.passes.kind_count), np.int64), np.zeros(count, dtype=bool)
 
     def folds(self, file: int, weights: list[int]) -> list[UnitFold]:
         """For each unit."""
@@ -134,60 +133,65 @@ class Settlement:
 
 @lru_cache(maxsize=1024)
 def flattened(folds: tuple[UnitFold, ...], passes: Passes, same_children: tuple[bool, ...]) -> UnitAccount:
-    """The greatest use in any of the folds. A parent whose children are others now is as used as the least of them."""
+    """The greatest use in any of the folds. `same_children` says for each whether its parents are still split alike."""
     first = folds[0]
-    if (len(folds), first.claims, first.lowest, first.base, first.passes) == (1, (), 0, 0, passes) and all(
-        same_children
-    ):
-        return first.earlier if first.earlier.left or not any(first.earlier.grid) else _estimated(first.earlier, passes)
+    untouched = (len(folds), first.claims, first.lowest, first.base, first.passes) == (1, (), 0, 0, passes)
+    if untouched and all(same_children):
+        return first.earlier if first.earlier.left else _estimated(first.earlier, passes)
     listed = [fold.exceptions() for fold in folds]
 
-    def times(records: Indices, children: Indices | None = None, points: Indices | None = None) -> Indices:
-        by_fold = []
-        for fold, own, same in zip(folds, listed, same_children, strict=True):
-            counted = fold.times(records, children if same else None, points)
-            if not same and points is None:
-                inside = own.pick(np.isin(own.records, records))
-                least = counted[order := np.unique(records, return_index=True)[1]]
-                np.minimum.at(least, np.searchsorted(records[order], inside.records), fold.times(*inside))
-                counted = least[np.searchsorted(records[order], records)]
-            by_fold.append(passes.recounted(counted, fold.passes))
+    def times(records: Indices, children: Indices | None) -> Indices:
+        by_fold = [
+            passes.recounted(fold.times(records, children) if same else _least(fold, named, records), fold.passes)
+            for fold, named, same in zip(folds, listed, same_children, strict=True)
+        ]
         return np.asarray(np.max(by_fold, axis=0))
 
-    claims = [claim for fold in folds for claim in fold.claims]
-    stretches = np.unique([*(c.before or 0 for c in claims), *(at for fold in folds for at in fold.earlier.stretches)])
+    account = _grid_of(folds, passes)
+    parents = (Children(named.records, np.zeros_like(named.records)) for named in listed)
+    named = Children.union(*parents, *compress(listed, same_children))
+    counted = times(*named)
+    usual = np.where((named.numbers == 0)[:, None], account.times(named.records), times(named.records, None))
+    differs = (counted != usual).any(axis=1)
+    exceptions, exception_times = named.pick(differs).packed(), packed_numbers(counted[differs])
+    return _estimated(replace(account, exceptions=exceptions, exception_times=exception_times), passes)
+
+
+def _least(fold: UnitFold, named: Children, records: Indices) -> Indices:
+    """A parent whose children are others now is as used as the least used of the old ones."""
+    parents, places = np.unique(records, return_inverse=True)
+    least, children = fold.times(parents), named.pick(np.isin(named.records, parents))
+    np.minimum.at(least, np.searchsorted(parents, children.records), fold.times(*children))
+    return np.asarray(least[places])
+
+
+def _grid_of(folds: tuple[UnitFold, ...], passes: Passes) -> UnitAccount:
+    """Cut wherever a claim or an earlier grid is, and joined again where that makes no difference."""
+    claims, grids = [claim for fold in folds for claim in fold.claims], [fold.earlier for fold in folds]
+    stretches = np.unique([*(claim.before or 0 for claim in claims), *(at for one in grids for at in one.stretches)])
     bounds = (bound % POINTS for claim in claims for bound in (claim.low, claim.high))
-    bands = np.unique([*bounds, *(at for fold in folds for at in fold.earlier.bands)])
-    grid = times(stretches.repeat(len(bands)), None, np.tile(bands, len(stretches))).reshape(
-        len(stretches), len(bands), -1
-    )
+    bands = np.unique([*bounds, *(at for one in grids for at in one.bands)])
+    records, points = stretches.repeat(len(bands)), np.tile(bands, len(stretches))
+    by_fold = [passes.recounted(fold.times(records, None, points), fold.passes) for fold in folds]
+    grid = np.max(by_fold, axis=0).reshape(len(stretches), len(bands), -1)
     rows, columns = (np.append(True, np.diff(grid, axis=axis).any(axis=(1 - axis, 2))) for axis in (0, 1))
-    account = UnitAccount(
-        *(tuple(array.ravel().tolist()) for array in (grid[rows][:, columns], stretches[rows], bands[columns])),
+    return UnitAccount(
+        tuple(grid[rows][:, columns].ravel().tolist()),
+        tuple(stretches[rows].tolist()),
+        tuple(bands[columns].tolist()),
         records=max(fold.estimated_records() for fold in folds),
     )
-    parents = (Children(own.records, np.zeros_like(own.records)) for own in listed)
-    named = Children.union(
-        _NO_CHILDREN, *parents, *(own for own, same in zip(listed, same_children, strict=True) if same)
-    )
-    counted = times(*named)
-    usual = np.where((named.numbers == 0)[:, None], account.times(named.records), times(named.records))
-    differs = (counted != usual).any(axis=1)
-    account = replace(
-        account, exceptions=named.pick(differs).packed(), exception_times=packed_numbers(counted[differs])
-    )
-    return _estimated(account, passes)
 
 
 def _estimated(unit: UnitAccount, passes: Passes) -> UnitAccount:
     """With how much of it is left for each pass."""
     samples = np.arange(WHOLE_UNIT) * unit.records // WHOLE_UNIT if unit.records else FAR + np.arange(WHOLE_UNIT)
-    counted = np.vstack([np.reshape(unit.grid, (-1, passes.count)), exceptions_of(unit)[2]])
+    counted = np.vstack([np.reshape(unit.grid, (-1, passes.kind_count)), exceptions_of(unit)[2]])
     sampled, least, left = unit.times(samples), counted.min(axis=0), []
     for level in range(passes.first_offering(counted.max(axis=0))):
         kind, rank = passes.place_of(level)
         left.append(max(int(least[kind] <= rank), int(np.count_nonzero(sampled[:, kind] <= rank))))
-    plain = len(unit.grid) == passes.count and not unit.exceptions
+    plain = len(unit.grid) == passes.kind_count and not unit.exceptions
     return replace(unit, left=tuple(left), records=0 if plain else unit.records)
 
 
