@@ -1,7 +1,7 @@
 """What a run takes over from the state that it continues."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamdata.core.edition import Edition, HoldoutRule
 from streamdata.core.errors import StateError
@@ -39,6 +39,10 @@ class Continuation(NamedTuple):
     edition: int = 1
     old_format: bool = False  # of a release whose runs may have continued it under edition 1
     uncounted_insertions: bool = False  # it has had some, but does not say which
+
+    def starts_at(self, state: Any) -> bool:
+        """Whether a checkpoint's state is the one that is continued."""
+        return isinstance(state, dict) and state.get("step", -1) == self.step
 
     def past_of(self, edition: Edition, label: str) -> Past:
         if not edition.settles_past:

@@ -294,7 +294,7 @@ class Loader(PreparableLoader):
     def _restore(self, state: Any) -> None:
         """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
         continued = self._run.continued
-        if not (continued and isinstance(state, dict) and state.get("step", -1) == continued.step):
+        if not (continued and continued.starts_at(state)):
             self.load_state_dict(state)
 
     def stats(self) -> SourceStats:
