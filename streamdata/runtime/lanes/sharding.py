@@ -45,7 +45,7 @@ def check_batch(run: Run, world_size: int, batch_size: int = 1) -> None:
     later = [
         size for step, size in timeline.batch_sizes if timeline.first_step < step < (timeline.end_step or step + 1)
     ]
-    for size in (timeline.batch_size(timeline.first_step), *later) if run.length else ():
+    for size in (timeline.batch_size(timeline.first_step), *later) if run.length and not run.unread else ():
         if size % (world_size * batch_size):
             layout = f"{world_size} rank(s)" + (f" with batches of {batch_size}" if batch_size > 1 else "")
             raise ConfigError(

@@ -286,7 +286,9 @@ class Loader(PreparableLoader):
 
     def load_state_dict(self, state_dict: StateDict | list[StateDict]) -> None:
         """Go on from a `state_dict()`, a `gather_state()`, or a list of every rank's `state_dict()`."""
-        self._run, self._loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
+        run, loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
+        check_batch(run, self._shard.world_size, self.batch_size)  # the state's past may have moved the first step
+        self._run, self._loaded = run, loaded
         self._move(self._loaded)
         if has_ended(state_dict):
             self._start, self._ended = Position(self._loaded.epoch + 1), True
