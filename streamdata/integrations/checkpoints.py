@@ -1,5 +1,6 @@
 """Keeps the stream's state in the Trainer's checkpoints, so that a resume replays nothing."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from streamdata.core.log import warn
 from streamdata.integrations.batches import Batches
 from streamdata.integrations.loaders import StreamLoaders
 from streamdata.runtime.loading.loader import Loader
-from streamdata.runtime.states.format import STATE_FILE
+from streamdata.runtime.run import Run
+from streamdata.runtime.states.adopting import as_saved
+from streamdata.runtime.states.format import STATE_FILE, combine, facts_in
+from streamdata.stream import Stream
 
 
 class StreamCheckpoints(StreamLoaders):
@@ -29,7 +33,20 @@ class StreamCheckpoints(StreamLoaders):
         finally:
             self._is_starting = False
 
-    def _resume(self, batches: Batches) -> int:
+    def _saved_state(self, run: Run) -> Any:
+        """That of the checkpoint which the run is about to be resumed from, or None."""
+        if not self._is_starting or self._checkpoint is None or self.args.ignore_data_skip:
+            return None
+        if not (path := self._checkpoint / STATE_FILE).exists():
+            return None
+        try:
+            return json.loads(path.read_text(encoding="utf-8"))
+        except ValueError:
+            start_over = "Resume from another checkpoint, or set ignore_data_skip to start the data over."
+            remedy = "Remove it, and the data is replayed." if _is_replayable(run) else start_over
+            raise StateError(f"{path} is damaged. {remedy}") from None
+
+    def _resume(self, batches: Batches, state: Any) -> int:
         """Moves the loader to the checkpoint, if any. Returns the Trainer's number for the step that it then is at."""
         self._loader, self._is_starting = batches.loader.follow(lambda: self.state.global_step), False
         self._first_global_step = 0
@@ -38,27 +55,10 @@ class StreamCheckpoints(StreamLoaders):
         done = transformers.TrainerState.load_from_json(str(self._checkpoint / "trainer_state.json")).global_step
         self._first_global_step = done
         if not self.args.ignore_data_skip:
-            self._restore(batches, self._checkpoint, done)
-        elif batches.dataset._run.continued is None:
+            _restore(batches.loader, state, self._checkpoint, done)
+        elif batches.loader._run.continued is None:
             return 0  # the data starts over, and the run keeps its length
         return int(done)
-
-    def _restore(self, batches: Batches, checkpoint: Path, done: int) -> None:
-        loader, stream, path = batches.loader, batches.dataset, checkpoint / STATE_FILE
-        replayable = stream._run.length is not None and stream._run.continued is None
-        if path.exists():
-            try:
-                state = json.loads(path.read_text(encoding="utf-8"))
-            except ValueError:
-                start_over = "Resume from another checkpoint, or set ignore_data_skip to start the data over."
-                remedy = "Remove it, and the data is replayed." if replayable else start_over
-                raise StateError(f"{path} is damaged. {remedy}") from None
-            loader._restore(state)
-        elif replayable:
-            warn(f"{checkpoint} has no {STATE_FILE}, so its {done} steps of data are replayed.")
-            loader.seek(loader.step + done)
-        else:
-            raise StateError(f"{checkpoint} has no {STATE_FILE}. Set ignore_data_skip to start the data over.")
 
     def _checkpoint_folder(self, trial: Any) -> Path:
         return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
@@ -71,3 +71,27 @@ class StreamCheckpoints(StreamLoaders):
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
         super()._save_checkpoint(model, trial)
+
+
+def as_in_checkpoint(stream: Stream, state: Any) -> Stream:
+    """With the state's edition and past. They decide the length and the kind of rows, and so the loader's options."""
+    run = stream._run
+    if state is None or (run.continued and run.continued.starts_at(state)):
+        return stream
+    resumed = copy.copy(stream)
+    resumed._run = as_saved(run, facts_in(combine(state)))
+    return resumed
+
+
+def _is_replayable(run: Run) -> bool:
+    return run.length is not None and not (run.continued or run.unread)
+
+
+def _restore(loader: Loader, state: Any, checkpoint: Path, done: int) -> None:
+    if state is not None:
+        loader._restore(state)
+    elif _is_replayable(loader._run):
+        warn(f"{checkpoint} has no {STATE_FILE}, so its {done} steps of data are replayed.")
+        loader.seek(loader.step + done)
+    else:
+        raise StateError(f"{checkpoint} has no {STATE_FILE}. Set ignore_data_skip to start the data over.")

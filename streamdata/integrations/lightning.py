@@ -6,6 +6,7 @@ from typing import Any, Unpack, cast
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from streamdata.core.errors import ConfigError
+from streamdata.integrations.lightning_checkpoints import coming_checkpoint
 from streamdata.integrations.lightning_interruptions import RequeueBetweenBatches, with_other_ranks
 from streamdata.integrations.placing import for_evaluation, for_training
 from streamdata.runtime.lanes.blocks import Position
@@ -29,6 +30,7 @@ class StreamDataModule(LightningDataModule):
         self._train, self._validation, self._batch_size, self._options = train, validation, batch_size, options
         self._steps_taken_from_stream: int | None = None
         self._last_whole_state: StateDict | None = None
+        self._restored: dict[str, Any] | None = None  # by `setup`, ahead of Lightning
         self.loader: Loader | None = None
 
     @property
@@ -47,11 +49,16 @@ class StreamDataModule(LightningDataModule):
         trainer, stream = self._trainer, for_training(self._train, *self._layout)
         self.loader = loader = stream.loader(self._batch_size, **self._options).follow(lambda: trainer.global_step)
         self._last_whole_state = None
-        if len(stream._run.timeline.batch_sizes) > 1:
+        if len(stream._run.program.timeline.batch_sizes) > 1:
             raise ConfigError(
                 "Lightning cannot follow a schedule of batch sizes. Train with one size, and go on with the next in "
                 "a stream that has continue_from(state)."
             )
+        self._restored = coming_checkpoint().get(type(self).__qualname__)
+        if self._restored:
+            self._restore(loader, self._restored)
+        else:
+            self._end_after(0)
         if trainer.accumulate_grad_batches != loader.batches_per_step:
             raise ConfigError(
                 f"A step of the stream is {loader.batches_per_step} batch(es) of {self._batch_size} on each of "
@@ -63,14 +70,14 @@ class StreamDataModule(LightningDataModule):
                 f"stream with epochs({trainer.max_epochs}, global_batch_size=...)."
             )
         trainer.fit_loop.max_epochs = -1  # so that a finished run can be made longer
-        self._end_after(0)
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        follower = _Follower(loader, self._layout[1], stream._run.timeline.end_step)
+        follower = _Follower(loader, self._layout[1])
         others = [callback for callback in callbacks if not isinstance(callback, _Follower | RequeueBetweenBatches)]
         callbacks[:] = [follower, *others, RequeueBetweenBatches()]
 
     def _end_after(self, steps_done: int) -> None:
-        last = steps_done + cast(int, self._train._run.timeline.end_step) - cast(Loader, self.loader).step
+        loader = cast(Loader, self.loader)
+        last = steps_done + cast(int, loader._run.timeline.end_step) - loader.step
         if self._trainer.max_steps in (-1, self._steps_taken_from_stream):
             self._trainer.fit_loop.epoch_loop.max_steps = self._steps_taken_from_stream = last
 
@@ -98,13 +105,16 @@ class StreamDataModule(LightningDataModule):
         return saved | {"state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.loader is None or self._trainer.state.fn != "fit":
-            return
+        if self.loader is not None and self._trainer.state.fn == "fit" and state_dict != self._restored:
+            self._restore(self.loader, state_dict)
+        self._restored = None
+
+    def _restore(self, loader: Loader, state_dict: dict[str, Any]) -> None:
         self._last_whole_state = state_dict.get("replay_from", state_dict["state"])
         if self._last_whole_state is not None:
-            self.loader._restore(self._last_whole_state)
+            loader._restore(self._last_whole_state)
         if "replay_from" in state_dict:
-            self.loader.seek(state_dict["state"]["step"])
+            loader.seek(state_dict["state"]["step"])
         self._end_after(state_dict["global_step"])
 
 
@@ -144,8 +154,8 @@ class _Batches:
 class _Follower(Callback):
     """Keeps Lightning's loop in step with the loader."""
 
-    def __init__(self, loader: Loader, world_size: int, end_step: int | None) -> None:
-        self._loader, self._round, self._end_step = loader, world_size * loader.batch_size, end_step
+    def __init__(self, loader: Loader, world_size: int) -> None:
+        self._loader, self._round = loader, world_size * loader.batch_size
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning finds the ends of steps and of the data by its count of batches.
@@ -160,7 +170,7 @@ class _Follower(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """It counts from 0 after a run that had finished, and would not validate at the end."""
-        if self._loader.step == self._end_step:
+        if self._loader.step == self._loader._run.timeline.end_step:
             trainer.should_stop = True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

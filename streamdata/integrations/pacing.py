@@ -23,11 +23,11 @@ class Pace(TrainerCallback):
     """One loop over a stream with a length. As the first callback, it tells the others how many epochs are done."""
 
     def __init__(self, batches: Batches) -> None:
-        self.loader, self.timeline = batches.loader, batches.dataset._run.timeline
+        self.loader, self.timeline = batches.loader, batches.loader._run.timeline
         self._batches, self.running = batches, batches.run()
         starts = self.timeline.epoch_starts[:-1] or [self.timeline.first_step]
         self.edges = [*starts, cast(int, self.timeline.end_step)]  # of the epochs; `steps` is one
-        self._epochs = length.epochs if isinstance(length := batches.dataset._run.length, Epochs) else 1
+        self._epochs = length.epochs if isinstance(length := batches.loader._run.length, Epochs) else 1
 
     @property
     def epoch(self) -> int:
@@ -52,7 +52,7 @@ class StreamPacing(StreamLoaders):
     _pace: Pace | None = None
 
     def _require_batch_sizes(self, stream: Stream) -> None:
-        sizes = sorted({size for _, size in stream._run.timeline.batch_sizes})
+        sizes = sorted({size for _, size in stream._run.program.timeline.batch_sizes})
         if (rows := self.get_total_train_batch_size(self.args)) not in sizes:
             raise ConfigError(
                 f"The Trainer takes {rows} rows a step (batch size {self._train_batch_size} x "
@@ -67,7 +67,7 @@ class StreamPacing(StreamLoaders):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._pace = None
-        if not isinstance(dataloader, Batches) or dataloader.dataset._run.length is None:
+        if not isinstance(dataloader, Batches) or dataloader.loader._run.length is None:
             return super().set_initial_training_values(args, dataloader)
         self._pace = pace = Pace(dataloader)
         self.callback_handler.callbacks.insert(0, pace)

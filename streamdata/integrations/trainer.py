@@ -13,6 +13,7 @@ from streamdata.core.log import warn
 from streamdata.integrations import trl_options
 from streamdata.integrations.auto_batch_size import AutoBatchSize
 from streamdata.integrations.batches import Batches
+from streamdata.integrations.checkpoints import as_in_checkpoint
 from streamdata.integrations.evaluation import StreamEvaluation
 from streamdata.integrations.isolated_batches import IsolationCheck
 from streamdata.integrations.loaders import holds_streams
@@ -22,6 +23,7 @@ from streamdata.integrations.preemption import agree_on_jit_checkpoints
 from streamdata.integrations.preferences import PairEvaluation, stand_in_for_pairs
 from streamdata.integrations.source_loss import SourceLoss
 from streamdata.integrations.token_counts import TokenCounts
+from streamdata.runtime.program.length import Steps
 from streamdata.stream import Stream
 
 
@@ -91,8 +93,8 @@ class TrainerMixin(
         epochs_given = self.args.num_train_epochs != transformers.TrainingArguments.num_train_epochs
         if epochs_given and has_length and self.args.num_train_epochs != getattr(stream._run.length, "epochs", None):
             warn("num_train_epochs has no effect on a stream that ends with steps or epochs. Remove it.")
-        if has_length and stream._run.continued is None:
-            self._end_at(cast(int, stream._run.timeline.end_step) - stream._run.timeline.first_step)
+        if isinstance(stream._run.length, Steps) and not self._max_steps_is_given:
+            self._end_at(stream._run.length.num_steps)  # until `train`, whose checkpoint may bring earlier steps
 
     def _refuse_other_orders(self, stream: Stream) -> None:
         if (strategy := self.args.train_sampling_strategy) not in {"random", "sequential"}:
@@ -133,7 +135,9 @@ class TrainerMixin(
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Stream):
             return super().get_train_dataloader()
-        stream = for_training(self._with_length(self.train_dataset), *self._layout)
+        stream = self._with_length(self.train_dataset)
+        state = self._saved_state(stream._run)
+        stream = for_training(as_in_checkpoint(stream, state), *self._layout)
         if stream._run.length is not None:
             self._require_batch_sizes(stream)
         # Another caller's loader must leave no mark on the run, and may be used by one rank alone.
@@ -141,9 +145,10 @@ class TrainerMixin(
         batches = self._batches(stream, self._train_batch_size, **self._loader_options | aside)
         if not self._is_starting:
             return batches
-        self._trained_by_source, done = self._totals_for(batches), self._resume(batches)
-        if stream._run.length is not None:
-            self._end_at(done + cast(int, stream._run.timeline.end_step) - batches.loader.step)
+        self._trained_by_source, done = self._totals_for(batches), self._resume(batches, state)
+        (run := batches.loader._run).prepare()
+        if run.length is not None:
+            self._end_at(done + cast(int, run.timeline.end_step) - batches.loader.step)
         return batches
 
     def _with_length(self, stream: Stream) -> Stream:
@@ -156,7 +161,7 @@ class TrainerMixin(
         )
 
     def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, Batches) and (rows := dataloader.dataset._run.timeline.rows):
+        if isinstance(dataloader, Batches) and (rows := dataloader.loader._run.timeline.rows):
             return rows
         return int(super().num_examples(dataloader))
 
