@@ -141,6 +141,10 @@ class Run:
         return {key: value for key, value in self.fingerprint.items() if not key.endswith(OLD_CODE_KEY)}
 
     @cached_property
+    def stream_key(self) -> str:
+        return stream_key(self)
+
+    @cached_property
     def bookmarks(self) -> Bookmarks:
         if not (given := self.length and self.length.bookmarks):
             return Bookmarks(None, {}, [""], self.lanes)
