@@ -1,5 +1,6 @@
 """`diff`: where two runs differ, and whether that is only at their insertions."""
 
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -14,12 +15,20 @@ from streamdata.runtime.run import Run
 _MOST_LISTED = 20
 
 
-def _starts(runs: list[Run], step: int | None, until: int | None, state: str | None) -> list[Position]:
-    """A state is of one of the runs. Where the other has the same lanes, it serves for that one too."""
+def _with_state(control: Run, treatment: Run, state: str | None) -> tuple[Run, Run, Run, Position]:
+    """Both runs in the state's edition, then the one that the state is of, and its place."""
+    if state is None:
+        return control, treatment, treatment, Position()
     try:
-        owner, known = with_state(runs[1], state)
+        owner, known = with_state(treatment, state)
+        return replace(control, adopted_edition=owner.adopted_edition), owner, owner, known
     except StateError:
-        owner, known = with_state(runs[0], state)
+        owner, known = with_state(control, state)
+        return owner, replace(treatment, adopted_edition=owner.adopted_edition), owner, known
+
+
+def _starts(runs: list[Run], owner: Run, known: Position, step: int | None, until: int | None) -> list[Position]:
+    """Where the other run has the same lanes as the state's, the state serves for that one too."""
     step = owner.timeline.step_of(known.row) if step is None and known.row and owner.length else step
     alike = ((run.stream_key, run.timeline) == (owner.stream_key, owner.timeline) for run in runs)
     return [
@@ -36,6 +45,7 @@ def difference(
     step: int | None = None,
     state: str | None = None,
 ) -> dict[str, Any]:
+    control, treatment, owner, known = _with_state(control, treatment, state)
     shapes = [(run.require_rows("diff"), run.timeline.first_row) for run in (control, treatment)]
     if len({(shape.length, shape.isolate, first_row) for shape, first_row in shapes}) > 1:
         raise ConfigError(
@@ -43,7 +53,7 @@ def difference(
         )
     totals = dict.fromkeys(("rows", "unmatched_rows", "differing_rows", "differing_tokens", "tokens_elsewhere"), 0)
     listed: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
-    starts = _starts([control, treatment], step, until, state)
+    starts = _starts([control, treatment], owner, known, step, until)
     pairs = zip_longest(
         replay_all(control, lambda *_: None, starts[0], rows_until(control, until)),
         replay_all(treatment, progress, starts[1], rows_until(treatment, until)),

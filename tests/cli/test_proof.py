@@ -116,6 +116,18 @@ def test_diff(project, cli):
     assert "longer by 4 rows" in cli("diff", "control.yaml", "other.yaml", code=1)
 
 
+def test_diff_compares_the_rows_of_a_states_edition(project, cli):
+    control, treatment = (sd.from_config(name).with_edition(1) for name in ("control.yaml", "run.yaml"))
+    with treatment.loader(4) as loader:
+        loader.seek(2)
+        Path("state.json").write_text(json.dumps(loader.state_dict()))
+    pairs = zip(rows_of(control)[8:], rows_of(treatment)[8:], strict=True)
+    differing = sum(a != b for one, other in pairs for a, b in zip(one, other, strict=True))
+    for configs in (["control.yaml", "run.yaml"], ["run.yaml", "control.yaml"]):
+        report = cli("diff", *configs, "--state", "state.json", "--json")
+        assert (report["only_at_insertions"], report["differing_tokens"]) == (True, differing)
+
+
 def test_plan_replaces_a_ledger_but_no_other_file(project, cli):
     for name in ("ledger.jsonl", "ledger.csv", "ledger.parquet") * 2:
         cli("plan", "run.yaml", "--out", name)
