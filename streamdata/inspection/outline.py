@@ -46,7 +46,8 @@ def outline(run: Run, world_size: int | None, *, read: bool) -> dict[str, Any]:
         report["run"] |= {"steps_per_epoch": steps} if (steps := run.timeline.steps_per_epoch) else {}
     if read and isinstance(run.length, Steps) and run.program.mix is None:
         with suppress(DataError):  # a bad record further on is for `rehearse` to find
-            report["lanes"] = statistics(run, _SAMPLED_DOCUMENTS, lambda *_: None, _SAMPLED_LANES)["lanes"]
+            sample = statistics(run, _SAMPLED_DOCUMENTS, lambda *_: None, _SAMPLED_LANES, compares_lanes=True)
+            report["lanes"] = sample["lanes"]
     if run.carried_over:
         report["continues"] = run.carried_over
     if run.experiments and counted:

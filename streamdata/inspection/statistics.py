@@ -14,6 +14,7 @@ import numpy as np
 from streamdata.core.chunks import Documents, Records, Rows
 from streamdata.core.counts import Count, Counts, kept, summed
 from streamdata.core.cursor import Cursor
+from streamdata.core.lane import Lane
 from streamdata.core.log import Progress
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
@@ -47,17 +48,29 @@ def _within(progress: Progress, done: int, count: int, share: float) -> None:
     progress(done + share, count)
 
 
-def statistics(run: Run, limit: int | None, progress: Progress, most_lanes: int = 32) -> dict[str, Any]:
+def _sampled_lanes(lanes: int, count: int) -> list[int]:
+    """One of each group of neighbours, each at another place in its group: lanes at equal distances read alike."""
+    return [(2 * group * (count + 1) + 1) * lanes // (2 * count**2) for group in range(count)]
+
+
+class _ComparedLane(Lane):
+    """It draws as the first lane does, so that two lanes with alike shares give alike samples."""
+
+    def key(self, *purpose: object) -> int:
+        return Lane.key(replace(self, index=0), *purpose)
+
+
+def statistics(
+    run: Run, limit: int | None, progress: Progress, most_lanes: int = 32, *, compares_lanes: bool = False
+) -> dict[str, Any]:
     """`limit` is how many documents to look at, in at most `most_lanes` lanes, before estimating the rest."""
     run.list_files()
     measure, timeline, cycles = _Measure(), run.program.timeline, isinstance(run.length, Steps)
     root = run.of_tree(variants.to_measure(run.tree, without_weights=cycles)).program.root
     count = run.lanes if limit is None else min(run.lanes, most_lanes)
-    for done in range(count):
-        report_progress = partial(_within, progress, done, count)
-        _measure_lane(
-            run, root, (2 * done + 1) * run.lanes // (2 * count), limit and -(-limit // count), measure, report_progress
-        )
+    for done, index in enumerate(_sampled_lanes(run.lanes, count)):
+        lane = _ComparedLane(**vars(run.lane(index))) if compares_lanes else run.lane(index)
+        _measure_lane(run, root, lane, limit and -(-limit // count), measure, partial(_within, progress, done, count))
     measure.stand_for(run.lanes)
     sources = by_source(run, _scaled_counts(run, measure), run.lanes)
     sizes = np.array([[one["delivered"], one["tokens"]] for one in sources.values()], dtype=float)
@@ -103,13 +116,13 @@ def _concatenates(run: Run) -> bool:
 
 
 def _measure_lane(
-    run: Run, root: Stage, lane: int, limit: int | None, measure: _Measure, progress: Callable[[float], None]
+    run: Run, root: Stage, lane: Lane, limit: int | None, measure: _Measure, progress: Callable[[float], None]
 ) -> None:
     scattered = not root.has("take") and limit is not None
     delivered: Counts = {}
     documents = rows = 0
     reached = 0.0
-    with closing(Cursor(root, replace(run.lane(lane), levels_left_over=0, open_units=4 * scattered))) as cursor:
+    with closing(Cursor(root, replace(lane, levels_left_over=0, open_units=4 * scattered))) as cursor:
         while (chunk := cursor.next()) is not None:
             if limit is not None and documents >= limit:
                 measure.estimated = True

@@ -19,17 +19,22 @@ def test_lanes_are_recommended_for_a_world_size(project, cli, ranks, times, lane
     assert f"use lanes={lanes}" in cli("check", "control.yaml", *settings)
 
 
-def test_uneven_lanes_are_told_and_epochs_is_named(tmp_path, cli):
+@pytest.mark.parametrize(("edition", "count"), [(1, 64), (2, 64), (2, 8)])
+def test_uneven_lanes_are_told_and_epochs_is_named(tmp_path, cli, edition, count):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "." * (160 if n < 8000 else 4000)} for n in range(10_000)])
     (config := tmp_path / "run.yaml").write_text(
         "sources: {a: {path: a.jsonl}}\ntransforms: [tokenize: bytes, pad: 4096]\n"
-        "training: {num_steps: 99, global_batch_size: 64, lanes: 64}\n"
+        f"training: {{num_steps: 99, global_batch_size: 64, lanes: {count}}}\nedition: {edition}\n"
     )
+    records = sd.source(tmp_path / "a.jsonl").with_edition(edition)
+    counted = [lane.rows for lane in records.epochs(1, global_batch_size=64, lanes=count)._run.census.lanes[0]]
+    ratio = max(counted) / min(counted)
+    assert ratio > 10 if count == 64 else ratio < 1.05  # the file has too few blocks to give 64 lanes alike shares
     for command in ("check", "stats"):
         lanes = cli(command, config, "--json")["lanes"]
-        assert lanes["most_rows"] / lanes["fewest_rows"] == pytest.approx(4013 / 173, rel=0.1)
+        assert lanes["most_rows"] / lanes["fewest_rows"] == pytest.approx(ratio, rel=0.1)
         assert "use epochs" in cli(command, config)
-    sampled = cli("stats", config, "--lanes", 16, "--json")
+    sampled = cli("stats", config, "--lanes", count // 4, "--json")
     assert sampled["estimated"] and sampled["sources"]["a"]["delivered"] == pytest.approx(10_000, rel=0.15)
 
 
