@@ -19,7 +19,7 @@ job_listing._PART_BYTES = 40  # as if the listings were large
 
 def count(name, data=None):
     source = sd.source(data or f"{settings['bucket']}/{name}/*.jsonl", storage_options=settings["options"])
-    found.setdefault(name, []).append(len(list(source)))
+    found.setdefault(name, []).append(len(list(source.shard(0, 1))))
 
 
 def add_file(name):
