@@ -1,5 +1,6 @@
 """Which records are a lane's: slices of files are dealt, laid end to end and cut into equal spans, in whole numbers."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -112,6 +113,8 @@ class Shares:
         if deal:  # back and forth, so that no lane always has the earlier files
             seats = np.where(rounds % 2, count - 1 - seats, seats)
         self._dealt = np.argsort(seats, kind="stable")
+        # The seats repeat after so many files. The slices then move on, as files of few records all fill the same ones.
+        self._files_in_a_turn = 2 * count // math.gcd(self._slices, 2 * count)
         self._edges = offsets_of(sizes[self._dealt // self._slices] * count)
         self._each = int(sizes.sum()) * self._slices
 
@@ -120,6 +123,7 @@ class Shares:
         first, last = int(np.searchsorted(self._edges, start, side="right")) - 1, np.searchsorted(self._edges, stop)
         edges, widths = self._edges[first:last], np.diff(self._edges[first : last + 1])
         files, slices = np.divmod(self._dealt[first:last], self._slices)
+        slices = (slices - files // self._files_in_a_turn) % self._slices
         starts, stops = (np.clip(bound - edges, 0, widths) + slices * widths for bound in (start, stop))
         return Pieces(files, starts, stops, widths * self._slices, self._deal).pick(np.flatnonzero(stops > starts))
 

@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,4 +63,13 @@ def test_files_are_dealt_to_the_lanes(tmp_path):
     for number in range(8):
         put(tmp_path / f"{number}.txt", str(number))
     rows = [record["text"] for record in sd.source(tmp_path).steps(2, global_batch_size=4, lanes=4)]
-    assert [rows[lane::4] for lane in range(4)] == [["0", "4"], ["1", "5"], ["2", "6"], ["3", "7"]]
+    assert [rows[lane::4] for lane in range(4)] == [["3", "4"], ["1", "6"], ["0", "7"], ["2", "5"]]
+
+
+@pytest.mark.parametrize(("files", "records", "lanes"), [(16, 1, 8), (48, 2, 8), (320, 1, 8), (192, 1, 6), (64, 3, 16)])
+def test_a_pass_of_steps_over_files_of_few_records_has_each_once(tmp_path, files, records, lanes):
+    lines = [[f"{file:03} {line}" for line in range(records)] for file in range(files)]
+    for number, own in enumerate(lines):
+        put(tmp_path / f"{number:03}.txt", "\n".join(own))
+    stream = sd.source(tmp_path).steps(files * records // lanes, global_batch_size=lanes, lanes=lanes)
+    assert sorted(record["text"] for record in stream) == [line for own in lines for line in own]
