@@ -68,11 +68,13 @@ def test_a_file_of_a_megabyte_that_is_read_in_order_costs_one_request(s3, tmp_pa
         assert len(proxy.log) <= 10
 
 
-def test_lanes_read_their_own_part_of_a_token_shard_and_resume_in_its_middle(tmp_path):
+@pytest.mark.parametrize(("edition", "times"), [(1, 1), (2, 2)])  # both lanes read a small source, for their strips
+def test_lanes_read_a_token_shard_in_large_requests_and_resume_in_its_middle(tmp_path, edition, times):
     np.save(tmp_path / "ids.npy", np.arange(16 * MB, dtype=np.uint32) % 50_000)
 
     def loader(data):
-        return sd.source(data, format="tokens").pack(1 << 16).steps(120, global_batch_size=2, lanes=2).loader(2)
+        source = sd.source(data, format="tokens").with_edition(edition)
+        return source.pack(1 << 16).steps(120, global_batch_size=2, lanes=2).loader(2)
 
     def sums(batches):
         return [batch["input_ids"][:, ::7].sum().item() for batch in batches]
@@ -83,7 +85,7 @@ def test_lanes_read_their_own_part_of_a_token_shard_and_resume_in_its_middle(tmp
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         proxy.reset()
         assert seen + sums(second) == sums(loader(tmp_path))
-        assert len(proxy.log) <= 250 * fetched(proxy) / 1e9 and fetched(proxy) < 56 * MB
+        assert len(proxy.log) <= 250 * fetched(proxy) / 1e9 and fetched(proxy) < times * 56 * MB
 
 
 def test_columns_that_are_not_needed_are_not_fetched_ahead(tmp_path):
