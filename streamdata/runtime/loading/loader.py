@@ -284,7 +284,9 @@ class Loader(PreparableLoader):
 
     def load_state_dict(self, state_dict: StateDict | list[StateDict]) -> None:
         """Go on from a `state_dict()`, a `gather_state()`, or a list of every rank's `state_dict()`."""
-        self._run, self._loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
+        run, loaded = resuming.load(self._run, state_dict, self._lanes, self._round)
+        check_batch(run, self._shard.world_size, self.batch_size)  # the state's past may have moved the first step
+        self._run, self._loaded = run, loaded
         self._move(self._loaded)
         if has_ended(state_dict):
             self._start, self._ended = Position(self._loaded.epoch + 1), True
@@ -292,7 +294,7 @@ class Loader(PreparableLoader):
     def _restore(self, state: Any) -> None:
         """Loads a checkpoint's state, unless it is the one that the stream continues, and so starts at."""
         continued = self._run.continued
-        if not (continued and isinstance(state, dict) and state.get("step", -1) == continued.step):
+        if not (continued and continued.starts_at(state)):
             self.load_state_dict(state)
 
     def stats(self) -> SourceStats:
