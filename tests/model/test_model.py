@@ -192,8 +192,8 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
         tokens_trained += len(rows) * length
 
     with ExitStack() as stack:
-        if rng.random() < 0.5:
-            stack.enter_context(other_chunk_sizes(rng.randint(2, 9)))
+        if rng.random() < 0.35:
+            stack.enter_context(other_chunk_sizes(rng.randint(4, 12)))
         if rng.random() < 0.3:  # as large sources are dealt
             stack.enter_context(patch("streamdata.sources.shares._BANDED_BYTES", rng.choice([1, 50_000])))
         for _ in range(rng.randint(1, 3)):

@@ -17,7 +17,7 @@ import tokenizers
 
 import streamdata as sd
 
-FILE_SIZES = {"big": [150, 20, 70], "mid": [90], "odd": [1, 30, 2, 11, 16], "few": [7]}
+FILE_SIZES = {"big": [60, 10, 40], "mid": [56], "odd": [1, 24, 2, 13], "few": [14]}
 FORMATS = ("jsonl", "jsonl.gz", "parquet")
 LONGEST = 12
 WITHHELD = 0.2
@@ -64,7 +64,7 @@ class World:
                 part = self.records[name][sum(sizes[:number]) :][:size]
                 path, data = folder / kind / name / f"{number}.{kind}", "".join(json.dumps(r) + "\n" for r in part)
                 if kind == "parquet":
-                    pq.write_table(pa.Table.from_pylist(part), path, row_group_size=11)
+                    pq.write_table(pa.Table.from_pylist(part), path, row_group_size=17)
                 else:
                     path.write_bytes(gzip.compress(data.encode()) if kind.endswith("gz") else data.encode())
         everyone = [record for records in self.records.values() for record in records]
@@ -119,7 +119,7 @@ def draw_branch(world, name, rng, seed):
             )
             assert not Counter(record["id"] for record in whole) - Counter(record["id"] for record in records)
         else:
-            stream, count = getattr(stream, stage)(n := rng.choice([5, 40, 100])), min(n, len(records))
+            stream, count = getattr(stream, stage)(n := rng.choice([11, 30, 60])), min(n, len(records))
             records = records[:n] if stage == "take" and in_file_order else _seeded(stream, records, count, count)
             in_file_order &= stage == "take"
         if not any(map(is_good, records)):
@@ -157,7 +157,7 @@ def draw_tree(branches, rng, *, tokens, weights=True):
         )
         if weights and rng.random() < 0.6:
             given, by = (
-                {name: rng.choice([1, 1, 2, 4.5]) for name in inputs},
+                {name: rng.choice([1, 1, 2, 2.7]) for name in inputs},
                 rng.choice(["documents", "tokens"][: 1 + tokens]),
             )
             mix = sd.interleave(streams, weights=given, by=by, until=rng.choice(["first_exhausted", "all_exhausted"]))

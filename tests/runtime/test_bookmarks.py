@@ -112,7 +112,7 @@ def test_parts_and_a_stopped_rehearsal_add_up_to_the_whole(config, cli, monkeypa
     config.read()
     cli("rehearse", path, "--part", 0, "--parts", 2)
     assert config.read() < RECORDS * 0.7
-    monkeypatch.setenv("STOP_AT", "5998")
+    monkeypatch.setenv("STOP_AT", "5995")  # near the end of the other lane
     with pytest.raises(sd.DataError, match="stopped"):
         len(sd.from_config(path))
     monkeypatch.delenv("STOP_AT")

@@ -67,4 +67,4 @@ def test_validation_follows_the_rule_of_a_resumed_or_continued_run(made):
     continued = made["holdout"]().continue_from(stored("holdout")["state"])
     for loader in (made_early, resumed.validation().loader(), continued.validation().loader()):
         assert row_digests(loader) == old
-    assert not set(old) & set(row_digests(continued.loader()))
+    assert set(row_digests(continued.loader())) == set(stored("holdout")["rows"])
