@@ -63,9 +63,10 @@ def test_a_capped_validation_stream_with_a_length_counts_each_row_once(tmp_path,
     documents = sd.interleave(held).tokenize("bytes")
     rows = documents.pad(256).validation(source="web", limit=5)
     trainer = sd.Trainer(model(), arguments(tmp_path, per_device_eval_batch_size=4), loss_by_source=True)
-    trainer.evaluate(rows.epochs(1, global_batch_size=4))
+    metrics = trainer.evaluate(rows.epochs(1, global_batch_size=4))
+    assert not warnings_in(caplog)
+    trainer.evaluate(rows.epochs(1, global_batch_size=4, tail="repeat"))
     assert "Use tail='pad'" in warnings_in(caplog)[-1]
-    metrics = trainer.evaluate(rows.epochs(1, global_batch_size=4, tail="pad"))
     expected = pytest.approx(mean_loss(model(), list(documents.validation(source="web", limit=5))), rel=1e-6)
     assert [metrics["eval_loss"], metrics["eval_loss/web"]] == [expected, expected]
 
