@@ -45,6 +45,7 @@ class Stage(ABC, Generic[Out, S]):
     name: ClassVar[str]
     state_type: ClassVar[type[State] | None] = None
     changes_records: ClassVar[bool] = False  # whether a record may say something else after it
+    filters_records: ClassVar[bool] = False  # whether it is there to choose among records by what they say
 
     @abstractmethod
     def run(self, scope: "Scope", own: S | None) -> Output[S, Out]:

@@ -64,6 +64,17 @@ class Reach(Struct, frozen=True, omit_defaults=True):
     lineage: int = 0  # a digest of the stages that split its records, if there are any
 
 
+def child_numbers(parents: Indices, siblings: Indices, ranks: Indices) -> Indices:
+    """A number tells how many siblings there are, so a parent that is split in another way has no child marked."""
+    families = np.where(parents, draw(0, parents) >> np.uint64(2), 0).astype(np.int64)
+    return np.asarray(families + siblings * (siblings - 1) // 2 + ranks + 1)
+
+
+def sibling_counts(numbers: Indices) -> Indices:
+    """Of the children of a record as it was read. For their own children it is far too many."""
+    return np.asarray((1 + np.sqrt(8.0 * numbers - 7)) // 2, dtype=np.int64)
+
+
 class Children(NamedTuple):
     """A set of records that `flat_map` made, each as its parent's number and its own."""
 

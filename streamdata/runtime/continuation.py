@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from streamdata.core.edition import Edition, HoldoutRule
 from streamdata.core.errors import StateError
 from streamdata.insertion.orders import RunOrders
-from streamdata.sources.source import Past, Source, Withholding
+from streamdata.sources.source import Past, Source
 from streamdata.sources.usage.account import Account
-from streamdata.sources.usage.history import History
+from streamdata.sources.usage.history import History, Withholding
 from streamdata.sources.usage.inheritance import Generation, unclaimed
 
 _UNNAMED = ("source", "")
@@ -21,7 +21,7 @@ class Inherited(NamedTuple):
     histories: dict[str, History]  # by the name of the source, for edition 1
     accounts: dict[str, Account] = {}  # noqa: RUF012 - never changed
     remembered: Sequence[Generation] = ()  # of files that the run does not have
-    withheld: dict[str, Withholding] = {}  # noqa: RUF012 - by source, the least that any run has kept back
+    withheld: dict[str, Withholding] = {}  # noqa: RUF012 - by source, the least that earlier runs kept back
     holdout: HoldoutRule | None = None
     orders: Sequence[RunOrders] = ()  # of each earlier run
     origin: tuple[int, int] | None = None  # the rows and tokens that they have trained on
@@ -55,18 +55,11 @@ class Continuation(NamedTuple):
         if not edition.settles_past:
             return Inherited(self.inherited.first_pass, self.inherited.histories)
         claimed = [bequest for source in sources for bequest in source.bequests]
-        withheld = {source.label: least for source in sources if (least := self._least_withheld(source))}
         return self.inherited._replace(
             histories={},
             accounts={source.label: source.account for source in sources if source.account},
-            remembered=(remembered := unclaimed(self.generations, claimed)),
-            withheld={
-                name: self.inherited.withheld[name]
-                for old in remembered
-                for name in old
-                if name in self.inherited.withheld
-            }
-            | withheld,
+            remembered=unclaimed(self.generations, claimed),
+            withheld={source.label: least for source in sources if (least := _withheld_before(source))},
         )
 
     def named_for(self, sources: Sequence[Source]) -> "Continuation":
@@ -98,7 +91,7 @@ class Continuation(NamedTuple):
                 "continued."
             )
         for source in sources:
-            if (old := self._least_withheld(source)) and not _is_within(new := source.route.withholding, old):
+            if (old := _withheld_before(source)) and not _is_within(new := source.route.withholding, old):
                 return StateError(
                     f"continue_from: holdout would now withhold records of '{source.label}' that were trained on, as "
                     f"{_change(old, new)}. Keep holdout and the stages before it as they were, or lower its fraction. "
@@ -106,10 +99,11 @@ class Continuation(NamedTuple):
                 )
         return None
 
-    def _least_withheld(self, source: Source) -> Withholding | None:
-        """None if no earlier run has trained on its files."""
-        names = (bequest.name for bequest in source.bequests if bequest.taken.any())
-        return least_withheld([self.inherited.withheld[name] for name in names if name in self.inherited.withheld])
+
+def _withheld_before(source: Source) -> Withholding | None:
+    """None if no earlier run has trained on its files."""
+    histories = (bequest.history for bequest in source.bequests if (bequest.known >= 0).any())
+    return least_withheld([history.withheld for history in histories if history.withheld])
 
 
 def least_withheld(all_runs: Sequence[Withholding]) -> Withholding | None:
@@ -120,6 +114,7 @@ def least_withheld(all_runs: Sequence[Withholding]) -> Withholding | None:
 
 def _is_within(new: Withholding, old: Withholding) -> bool:
     alike = new.column == old.column and (new.changes == old.changes or None in (new.changes, old.changes))
+    alike &= not (new.code and old.code) or new.code[0] != old.code[0] or new.code == old.code
     return not new.fraction or (alike and new.fraction <= old.fraction)
 
 

@@ -45,6 +45,13 @@ def _carried_over(source: Source) -> dict[str, Any]:
         "new_files": [name for name in unknown if name not in changed],
         "gone_files": [name for old, name in old_names if old not in found and name not in changed],
         "changed_files": sorted(changed),
+        "other_filters_of": [
+            bequest.name
+            for bequest in source.bequests
+            if bequest.name != source.label
+            and bequest.taken.any()
+            and set(bequest.history.filters or ()) - set(source.route.filters)
+        ],
     }
 
 
@@ -60,7 +67,14 @@ def in_words(report: dict[str, Any]) -> list[str]:
 
 
 def warnings_in(report: dict[str, Any]) -> list[str]:
-    return [
+    waiting = [
+        f"continue_from: '{name}' takes over the files of {_some(source['other_filters_of'])}, which had other filters. "
+        "Nothing is repeated, but the records that those filters dropped come only from the next pass on. To have "
+        "them at once, keep the sources as they were until their pass ends."
+        for name, source in report["sources"].items()
+        if source["other_filters_of"]
+    ]
+    return waiting + [
         f"continue_from: in '{name}', {_some(source['changed_files'])} changed, or is read in another way, and so "
         "counts as new: all its records come, also those that were used."
         for name, source in report["sources"].items()

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
 from streamdata.core.edition import EDITIONS, FIRST, PRESENT, Edition, HoldoutRule
-from streamdata.core.errors import ConfigError, StreamDataError
+from streamdata.core.errors import ConfigError, DataError, StreamDataError
 from streamdata.core.keyed import make_key
 from streamdata.core.lane import Flag, Lane
 from streamdata.core.log import Notices, launched_as, logger, warn
@@ -197,12 +198,11 @@ class Run:
         if self.obstacle:
             return
         self.list_files()
-        may_be_counted = self.length and self.length.bookmarks
-        if not (
-            isinstance(self.length, Epochs)
-            and self.given_edition is None
-            and (may_be_counted or self.root.has("holdout"))
-        ):
+        unnamed = self.given_edition is None
+        if unnamed and isinstance(self.length, Epochs) and self.length.bookmarks:
+            return  # they may hold the count of another edition
+        doubtful = self.continued or self.root.holds_weighted_mix or self.root.has("holdout") or self.root.has("chat")
+        with suppress(*(ConfigError, DataError) if unnamed and doubtful else ()):  # which may be this edition's alone
             self.prepare()
 
     def lane(self, index: int, epoch: int = 0, stopped: Flag | None = None) -> Lane:

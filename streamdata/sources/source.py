@@ -23,8 +23,8 @@ from streamdata.sources.options import SourceOptions
 from streamdata.sources.reader import Reader, stand_of
 from streamdata.sources.shares import LEAST_SLICED_BYTES, Shares, deal_for, reading_lists
 from streamdata.sources.usage.account import Account, AccountLeftovers
-from streamdata.sources.usage.history import History, Listing
-from streamdata.sources.usage.inheritance import Bequest, Generation, account_of, bequests
+from streamdata.sources.usage.history import History, Listing, Withholding
+from streamdata.sources.usage.inheritance import Bequest, Generation, Heir, account_of, bequests
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.matching import same_files
 from streamdata.sources.usage.passages import Offer
@@ -32,19 +32,12 @@ from streamdata.sources.usage.passages import Offer
 KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
 
 
-class Withholding(NamedTuple):
-    """What the `holdout` above a source keeps back."""
-
-    fraction: float = 0.0
-    column: str | None = None
-    changes: int | None = None  # a digest of the stages that change a record before it is hashed, if that is known
-
-
 class Route(NamedTuple):
     """What later stages do with a source's records, as far as the account of their use depends on it."""
 
     factors: tuple[float, ...] = ()  # of each `multiply`, the nearest first
     lineage: int = 0  # a digest of the stages up to the last `flat_map`, if there is one
+    filters: tuple[int, ...] = ()  # a digest of each
     withholding: Withholding = Withholding()
 
 
@@ -53,6 +46,7 @@ class Past(NamedTuple):
 
     history: History | None = None  # of this source, in edition 1
     generations: tuple[Generation, ...] = ()  # of all earlier sources, the newest first
+    names: tuple[str, ...] = ()  # of all the present sources
     account: Account | None = None  # as a state of this very run has it
 
 
@@ -152,7 +146,8 @@ class Source(Stage[Items, None]):
         if history := self.past.history:
             known = np.array(self.listing.known, dtype=np.int64)
             return [Bequest(0, self.label, history, known, known >= 0)]
-        return bequests(self.past.generations, self.label, self.listing, self.location.catalog)
+        heir = Heir(self.label, self.route.filters, self.listing, self.location.catalog, self.past.names)
+        return bequests(self.past.generations, heir)
 
     @cached_property
     def account(self) -> Account | None:

@@ -27,20 +27,20 @@ _CONTENT_COLUMNS = (*WHOLE_COLUMNS, BARE_VALUE, *ANSWER_COLUMNS, *_TEXT_COLUMNS,
 
 def content_of(record: Record, as_written: AsWritten) -> str | None:
     """The text, or all of a conversation that comes before its last answer. None if no known column holds either."""
-    column = next((name for name in _CONTENT_COLUMNS if not _is_absent(record.get(name))), None)
-    if column is None:
-        return None
-    value = record[column]
-    if column in _TEXT_COLUMNS and isinstance(value, str) and GEMMA_START not in value:
-        return value
-    with suppress(BadConversationError):  # for the stage that reads it to report
-        if column not in _LAST_RESORTS:
+    # A column may have a known name and hold an id or a count, so it must read as what its name promises.
+    columns = [name for name in _CONTENT_COLUMNS if _may_be_content(record.get(name))]
+    for column in columns:
+        value = record[column]
+        if column in _LAST_RESORTS or (column in _TEXT_COLUMNS and GEMMA_START not in value):
+            return as_text(value, as_written) if column in _LAST_RESORTS or not isinstance(value, str) else value
+        with suppress(BadConversationError):  # for the stage that reads it to report
             return _asked(_turns_in(record, column, as_written))
-    return as_text(value, as_written)
+    unread = (record[name] for name in columns if not isinstance(record[name], str) or name in _TEXT_COLUMNS)
+    return next((as_text(value, as_written) for value in unread), None)
 
 
-def _is_absent(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and not value)
+def _may_be_content(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list | dict) and bool(value))
 
 
 def as_text(value: Any, as_written: AsWritten) -> str:

@@ -177,6 +177,7 @@ def _each(passes: Callable[[str], Any], texts: list[str]) -> NDArray[np.bool_]:
 @dataclass(frozen=True, eq=False)
 class Filter(PerItem[Records, Records]):
     name = "filter"
+    filters_records = True
 
     options: FilterOptions
     terms: Terms | None

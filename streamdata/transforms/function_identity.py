@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Hashable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import xxhash
 
 _PLAIN = str | bytes | int | float
 _CONTAINERS = (tuple, list, set, frozenset, dict)
-_MOST_DEPTH = 8
+_MOST_DEPTH, _DEPTH_IN_LIBRARIES = 40, 4
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # Bytecode differs between Python versions, so a key with "@" is compared only where both sides have it.
@@ -55,9 +55,12 @@ def _instructions(code: CodeType) -> Iterator[Any]:
             yield instruction.opname, _code(instruction.argval, docstrings=False)
 
 
-def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
+def surroundings(function: Any) -> Any:
     """Its code, with the attributes and globals that it can reach. Only caches are keyed by it."""
-    inner = partial(surroundings, depth=depth - 1)
+    return _reached(function, _MOST_DEPTH, {})
+
+
+def _reached(value: Any, depth: int, seen: dict[int, Any]) -> Any:
     if isinstance(value, _PLAIN) or value is None:
         return value
     if isinstance(value, re.Pattern):
@@ -66,36 +69,47 @@ def surroundings(value: Any, depth: int = _MOST_DEPTH) -> Any:
         return xxhash.xxh3_64_hexdigest(value.tobytes())
     if depth == 0 or isinstance(value, ModuleType):
         return None
+    inner = partial(_reached, depth=depth - 1, seen=seen)
     if isinstance(value, _CONTAINERS):
         items = [ascii(inner(item)) for item in (list(value.items()) if isinstance(value, dict) else list(value))]
         return xxhash.xxh3_64_hexdigest("".join(items if isinstance(value, tuple | list) else sorted(items)).encode())
+    if id(value) in seen:
+        return None
+    seen[id(value)] = value  # kept, so that no other object gets its id
     if isinstance(value, partial):
         return inner((value.func, value.args, value.keywords))
-    if hasattr(value, "__func__"):
-        return inner((value.__func__, getattr(value, "__self__", None)))
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return inner(value.__func__), inner(getattr(value, "__self__", None))
     if isinstance(value, FunctionType):
-        names = list(_names_in(value.__code__))
-        named = {name: value.__globals__.get(name) for name in names}
-        modules = [
-            item
-            for item in named.values()
-            if isinstance(item, ModuleType) and item.__name__ not in sys.stdlib_module_names
-        ]
-        named |= {f"{module.__name__}.{name}": vars(module).get(name) for module in modules for name in names}
-        # A library's functions lead too far.
-        near = {name: item for name, item in named.items() if not _is_foreign(item, value.__module__)}
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _code(value, docstrings=False), inner(near), inner(cells)
+        return _code(value, docstrings=False), inner([value.__defaults__, cells]), inner(_globals_of(value))
     kind = value if isinstance(value, type) else type(value)
     slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
-    members = {name: item for name, item in vars(kind).items() if name == "__call__" or not name.startswith("__")}
-    attributes = {} if value is kind else getattr(value, "__dict__", {})
-    # The attributes of an attribute are followed less far, as they may be a whole model.
-    return kind.__name__, surroundings([attributes, slots, members], min(depth - 1, 5))
+    attributes = {} if value is kind else getattr(value, "__dict__", {}) | slots
+    if not _is_the_users(sys.modules.get(kind.__module__)):  # it may be a whole model
+        return kind.__name__, _reached(attributes, min(depth - 1, _DEPTH_IN_LIBRARIES), seen)
+    members = (item for base in kind.__mro__[:-1] for item in vars(base).items())
+    return (
+        kind.__name__,
+        inner(attributes),
+        inner([one for one in members if one[0] == "__call__" or one[0][:2] != "__"]),
+    )
 
 
-def _is_foreign(value: Any, module: str) -> bool:
-    return isinstance(value, FunctionType | type) and value.__module__ != module
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """Those that it names, also in the user's other modules. A library's globals lead too far."""
+    if not _is_the_users(sys.modules.get(function.__module__)):
+        return {}
+    names = list(_names_in(function.__code__))
+    named = {name: function.__globals__.get(name) for name in names}
+    modules = [item for item in named.values() if isinstance(item, ModuleType) and _is_the_users(item)]
+    return named | {f"{module.__name__}.{name}": vars(module).get(name) for module in modules for name in names}
+
+
+def _is_the_users(module: ModuleType | None) -> bool:
+    if module is not None and module.__name__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
+        return False
+    return "-packages" not in (getattr(module, "__file__", None) or "")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

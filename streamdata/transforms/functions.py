@@ -18,6 +18,7 @@ from streamdata.core.lane import Lane
 from streamdata.core.options import Options
 from streamdata.core.ragged import offsets_of
 from streamdata.core.stage import PerItem, Stage
+from streamdata.core.usage import child_numbers
 from streamdata.transforms.function_identity import code_digests, name_of, surroundings
 
 
@@ -113,6 +114,7 @@ class Map(WithFunction):
 @dataclass(frozen=True, eq=False)
 class Keep(WithFunction):
     name = "filter"
+    filters_records = True
 
     def checked(self, result: Any) -> bool:
         return bool(result)
@@ -143,8 +145,6 @@ class FlatMap(WithFunction):
         tags, siblings = pick_tags(chunk.tags, parents), counts[parents]
         rank = np.arange(len(parents)) - offsets_of(counts)[parents]
         scope.count_each(tags[rank > 0], "added")
-        # A child's number tells how many siblings it has, so a parent that is split in another way has none marked.
-        family = np.where(tags["child"], draw(0, tags["child"]) >> np.uint64(2), 0).astype(np.int64)
         # The children share out their parent's span, and each gets an identity of its own.
         children = Records(tags, [record for group in results for record in group]).retag(
             due=tags["due"] + tags["span"] * ((rank + lane.phase) / siblings - lane.phase),
@@ -152,7 +152,7 @@ class FlatMap(WithFunction):
             size=np.maximum(1, tags["size"] // siblings),
             group=draw(tags["group"], tags["index"]),
             index=rank,
-            child=family + siblings * (siblings - 1) // 2 + rank + 1,
+            child=child_numbers(tags["child"], siblings, rank),
         )
         if lane.split_later or lane.selecting or not (tags["level"] < lane.levels_left_over).any():
             return children

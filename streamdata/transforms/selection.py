@@ -33,6 +33,7 @@ def selected(scope: Scope, owner: Hashable, candidates: Stage[Items], limit: int
     """Up to `limit` more candidates. The scope saves and counts them as if it had opened them as its input."""
     lane, start = scope.lane, scope.unopened.get("input", START)
     alone = replace(lane, index=0, count=1, pass_number=0, level=0, names=(), open_units=0, discarded=None)
+    alone = replace(alone, handed_over=[])
     alone = replace(alone, portion=1.0, phase_shift=0.0, selecting=True, counted=True, stopped=_WhoeverReads())
     steps = partial(_steps, candidates, alone, start, limit)
     key, part = (owner, lane.columns, lane.faults is None), (lane.share / lane.count, (lane.share + 1) / lane.count)

@@ -63,6 +63,13 @@ def test_a_parent_that_is_split_in_another_way_comes_again_and_is_not_lost(tmp_p
     assert {name.partition("-")[0] for name in unused} <= set(rest(source, state))
 
 
+def test_a_parent_whose_children_have_all_come_is_used_whatever_changes(tmp_path):
+    source = source_of(tmp_path / "a.jsonl", 400)
+    used, state = run_for(endless(source.shuffle().flat_map(split), 1), 50)
+    unused = {record["id"] for record in source.flat_map(split)} - set(used)
+    assert sorted(rest(source, state)) == sorted({name.partition("-")[0] for name in unused})
+
+
 @pytest.mark.parametrize("factors", [(1.5, 2), (2, 0.5), (0.5, 2.5)])
 def test_several_multiplies_leave_what_is_left(tmp_path, factors):
     stream = source_of(tmp_path / "a.jsonl", 400).multiply(factors[0]).multiply(factors[1])
@@ -81,6 +88,25 @@ def test_a_source_that_is_split_repeats_nothing(tmp_path):
     halves = sd.interleave({"low": web.filter(is_low), "high": web.filter(lambda record: not is_low(record))})
     more, state = run_for(endless(halves.shuffle()).continue_from(state), 40)
     assert sorted(used + more + rest(halves, state)) == sorted(record["id"] for record in web)
+
+
+def test_sources_that_filter_the_same_files_keep_their_own_use_under_other_names(tmp_path, caplog):
+    web = source_of(tmp_path / "web.jsonl", 30_000)
+    low, high = web.filter(is_low), web.filter(lambda record: not is_low(record))
+    mix = sd.interleave({"low": low, "high": high}, weights={"low": 1, "high": 9}, by="documents")
+    used, state = run_for(mix.steps(99, global_batch_size=1000, lanes=1), 15, 1000)
+    swapped = sd.interleave({"high": low, "best": high}).epochs(1, global_batch_size=1000, lanes=1)
+    assert len({*used, *ids_in(swapped.continue_from(state).loader(1000))}) == 30_000 and not caplog.text
+    joined = ids_in(web.steps(1, global_batch_size=1000, lanes=1).continue_from(state).loader(1000))
+    assert not set(joined) & set(used) and "had other filters" in caplog.text
+
+
+def test_ranks_may_find_the_same_files_at_different_paths(tmp_path):
+    streams = [endless(source_of(tmp_path / node / "a.jsonl", 500)) for node in ("first", "second")]
+    states = [run_for(stream.shard(rank, 2), 5, 10)[1] for rank, stream in enumerate(streams)]
+    loader = streams[0].loader(20)
+    loader.load_state_dict(states)
+    assert ids_in(islice(loader, 3)) == run_for(streams[1], 8)[0][100:]
 
 
 def test_shards_of_another_corpus_are_not_taken_for_used_ones(tmp_path):
@@ -157,16 +183,20 @@ def test_holdout_may_not_withhold_what_was_trained_on(tmp_path):
     source = source_of(tmp_path / "a.jsonl", 1000)
     state = run_for(endless(source.holdout(0.05)), 20)[1]
     smaller = run_for(endless(source.holdout(0.02)).continue_from(state), 1)[1]
+    edited = [source.map(fn).holdout(0.05) for fn in (lambda r: r | {"a": 1}, lambda r: r | {"text": r["text"] + "!"})]
     for stream, old, cause in [
         (source.holdout(0.2), state, "its fraction is 0.2, and an earlier run withheld 0.05"),
         (source.holdout(0.05), smaller, "withheld 0.02"),
         (sd.interleave({"renamed": source.holdout(0.05, column="id")}), state, "it hashes id"),
         (source.format("{{ text }}!").holdout(0.05), state, "stages before it have changed"),
+        (edited[1], run_for(endless(edited[0]), 1)[1], "stages before it have changed"),
         (source.holdout(0.05), run_for(endless(source), 1)[1], "withheld nothing"),
     ]:
         with pytest.raises(sd.StateError, match=cause):
             endless(stream).continue_from(old)
     assert rest(source.filter(is_low).holdout(0.05).format("{{ text }}!"), state)
+    other = source_of(tmp_path / "b.jsonl", 900).holdout(0.2)
+    assert rest(other, run_for(endless(other).continue_from(state), 1)[1])
 
 
 @pytest.mark.parametrize("ending", [endless, lambda stream: stream.epochs(2, global_batch_size=20)])
@@ -277,6 +307,11 @@ class MinLength:
         return record["n"] < 2900 or len(record["text"]) >= self.least
 
 
+class Blocking:
+    def __call__(self, record):
+        return record["id"] not in settings.lists["blocked"]
+
+
 settings = ModuleType("settings")
 
 
@@ -284,15 +319,15 @@ def by_settings(record):
     return len(record["text"]) >= settings.least
 
 
-@pytest.mark.parametrize("change", ["attribute", "global", "module", "file"])
+@pytest.mark.parametrize("change", ["attribute", "list", "global", "module", "file"])
 def test_stale_bookmarks_change_no_row_and_no_length(tmp_path, monkeypatch, change):
     path = tmp_path / "a.jsonl"
     source_of(path, 3000)
 
     def stream(least, bookmarks):
         monkeypatch.setitem(globals(), "LEAST_LENGTH", least)
-        settings.least = least
-        kept = {"attribute": MinLength(least), "global": is_long, "module": by_settings}.get(change)
+        settings.least, settings.lists = least, {"blocked": {f"a{n}" for n in range(least)}}
+        kept = {"attribute": MinLength(least), "list": Blocking(), "global": is_long, "module": by_settings}.get(change)
         source = sd.source(path).filter(kept) if kept else sd.source(path).filter(not_regex="[<x]x")
         return source.epochs(1, global_batch_size=4, lanes=2, bookmarks=bookmarks)
 

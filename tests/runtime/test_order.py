@@ -78,6 +78,13 @@ def test_each_epoch_of_a_weighted_mix_goes_on_from_the_last(tmp_path, by, until)
     assert [bytes(row["input_ids"][:6].tolist()).decode() for row in rows.with_epoch(2)] == epochs[2]
 
 
+def test_a_selection_of_a_multiplied_mix_has_no_restart_either(tmp_path):
+    inputs = {"a": numbered(tmp_path, "a", 200), "b": numbered(tmp_path, "b", 40)}
+    chosen = sd.interleave(inputs, weights={"a": 1, "b": 1}, by="documents").multiply(3).take(200)
+    expected = Counter([f"a{n}" for n in range(100)] + [f"b{n % 40}" for n in range(100)])
+    assert Counter(column(chosen.epochs(2, global_batch_size=8, lanes=3))) == expected + expected
+
+
 @pytest.fixture(scope="module")
 def sorted_by_length(tmp_path_factory):
     rng = random.Random(0)

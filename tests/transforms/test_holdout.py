@@ -17,6 +17,8 @@ def question(n):
 
 FORMS = {
     "text": lambda n: {"text": question(n)},
+    "text beside an id and a count": lambda n: {"text": question(n), "conversation": "c-17", "messages": n % 3},
+    "text beside flags": lambda n: {"text": question(n), "rejected": False, "completion": "done"},
     "content": lambda n: {"content": question(n)},
     "prompt alone": lambda n: {"prompt": question(n)},
     "completion": lambda n: {"prompt": question(n), "completion": str(n + 1), "history": []},

@@ -25,6 +25,7 @@ class SpanState(State, frozen=True):
     epoch: int = 0  # under `epochs`
     settled: FrozenCounts = ()  # of earlier epochs, and of rows that were skipped
     idle: LaneState | None = None  # what the span's own lane has used, if it has no row in an epoch that goes on
+    homes: tuple[int, ...] = ()  # in the first span of a saved state, where its rank found each source
 
 
 class SpanTrail(NamedTuple):

@@ -50,7 +50,7 @@ class Program:
     @property
     def epochs_go_on(self) -> bool:
         """Whether each epoch begins where the one before it ended."""
-        return self.root.has("epoch")
+        return rewriting.goes_on_over_epochs(self.root)
 
     @property
     def padding_id(self) -> int:
@@ -128,7 +128,9 @@ def _numbered(root: Stage, past_of: Callable[[str], Past]) -> Stage:
     labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
     return root.rewrite(
         lambda s: (
-            replace(s, number=(n := next(numbers)), label=labels[n], past=past_of(labels[n]))
+            replace(
+                s, number=(n := next(numbers)), label=labels[n], past=past_of(labels[n])._replace(names=tuple(labels))
+            )
             if isinstance(s, Source)
             else s
         )

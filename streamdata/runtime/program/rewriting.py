@@ -41,7 +41,11 @@ def for_steps(root: Stage, edition: Edition, *, document_rows: bool) -> Stage:
 def for_one_epoch(root: Stage, edition: Edition) -> Stage:
     if _goes_on(root, edition):
         return _before_rows(root, lambda stage: OneEpoch(_endless(stage, edition)))
-    return finite(root)
+    return _finite(root, edition)
+
+
+def goes_on_over_epochs(root: Stage) -> bool:
+    return goes_on_over_epochs(root.input) if isinstance(root, MakeRows | Fit) else isinstance(root, OneEpoch)
 
 
 def check_no_restart(root: Stage, edition: Edition) -> None:
@@ -66,7 +70,7 @@ def _endless(stage: Stage, edition: Edition, *, may_be_empty: bool = False) -> S
     """Each of the largest subtrees that hold no weighted mix cycles on its own."""
     followers, core = _peel(stage)
     if not (isinstance(core, Weighted) or _goes_on(core, edition)):
-        return Cycle(finite(stage), may_be_empty)
+        return Cycle(_finite(stage, edition), may_be_empty)
     # What follows moves onto the inputs. So no shuffle blends two passes, a mix's shares hold exactly, and a schedule
     # changes them at the very step that it names.
     moved = [replace(s, parts=s.parts * len(core.inputs)) if isinstance(s, Shuffle) else s for s in followers]
@@ -80,11 +84,19 @@ def _endless(stage: Stage, edition: Edition, *, may_be_empty: bool = False) -> S
     return mix
 
 
-def finite(root: Stage) -> Stage:
+def _finite(root: Stage, edition: Edition) -> Stage:
     moved = root.rewrite(lambda stage: _move_down([stage], stage.input) if isinstance(stage, Encode) else stage)
     for stage in moved.walk():
         _require_tokens(stage)
-    return moved.rewrite(
+
+    def without_restart(stage: Stage) -> Stage:
+        """What a selection chooses from is one epoch of its input."""
+        repeating = (s for s in stage.walk() if isinstance(s, Multiply) or (isinstance(s, Weighted) and s.repeats))
+        if isinstance(stage, Take) and any(_goes_on(inner, edition) for s in repeating for inner in s.inputs.values()):
+            return stage.with_inputs(OneEpoch(_endless(stage.input, edition)))
+        return stage
+
+    return moved.rewrite(without_restart).rewrite(
         lambda s: s.with_inputs(*map(Cycle, s.streams)) if isinstance(s, Weighted) and s.repeats else s
     )
 

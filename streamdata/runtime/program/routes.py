@@ -5,7 +5,8 @@ from typing import Any
 
 from streamdata.core.keyed import make_key
 from streamdata.core.stage import Stage
-from streamdata.sources.source import Route, Source, Withholding
+from streamdata.sources.source import Route, Source
+from streamdata.sources.usage.history import Withholding
 from streamdata.transforms.function_identity import LOGIC_KEY
 from streamdata.transforms.functions import FlatMap
 from streamdata.transforms.holdout import Holdout
@@ -24,15 +25,15 @@ def _route(stages: tuple[Stage, ...]) -> Route:
     for stage in stages:
         if stage.changes_records:
             changes.append((stage.name, stage.settings()))
-        if isinstance(stage, Multiply):
+        if stage.filters_records:
+            route = route._replace(filters=(*route.filters, _digest([(stage.name, stage.settings())], LOGIC_KEY)))
+        elif isinstance(stage, Multiply):
             route = route._replace(factors=(*route.factors, stage.k))
         elif isinstance(stage, FlatMap):
             route = route._replace(lineage=_digest(changes, LOGIC_KEY))
         elif isinstance(stage, Holdout) and stage.options:
-            # Without the code, whose digest differs between Python versions: a mismatch here stops a run.
-            route = route._replace(
-                withholding=Withholding(stage.options.fraction, stage.options.column, _digest(changes))
-            )
+            fraction, column, code = stage.options.fraction, stage.options.column, _digest(changes, LOGIC_KEY)
+            route = route._replace(withholding=Withholding(fraction, column, _digest(changes), (LOGIC_KEY, code)))
     return route
 
 

@@ -92,18 +92,15 @@ def continuation_of(given: Any, run: Run) -> Continuation:
             own[label] = structs.replace(history.after(inherited.histories.get(label)), account=account)
     histories = inherited.histories | own  # a source that a run leaves out is remembered for the next
     left_out = {label: history for label, history in inherited.histories.items() if label not in own}
-    homes, old_format = dict(zip(listings, facts.get("homes", ()), strict=False)), state["format_version"] < 3
+    homes = dict(zip(listings, next((span.homes for span in spans.values() if span.homes), ()), strict=False))
+    facts, old_format = completed(facts, list(listings), state["row"]), state["format_version"] < 3
     for label, history in own.items():
-        splits = old_format and any(
-            "flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages")
-        )
-        own[label] = structs.replace(
-            _without_marks(history) if splits else history, home=homes.get(label, msgspec.UNSET)
-        )
+        history = described(history, facts, list(listings).index(label), inherited.withheld.get(label))
+        if old_format and any("flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages")):
+            history = _without_marks(history)
+        own[label] = structs.replace(history, home=homes.get(label, msgspec.UNSET))
     return Continuation(
-        handed_on(inherited, facts, list(listings), state["row"])._replace(
-            first_pass=state["step"] or state["row"], histories=histories, accounts={}, remembered=()
-        ),
+        handed_on(inherited, facts)._replace(first_pass=state["step"] or state["row"], histories=histories),
         xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories)),
         step=state["step"],
         generations=(own, *([left_out] if left_out else []), *inherited.remembered),

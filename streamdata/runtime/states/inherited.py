@@ -3,14 +3,14 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import msgspec
+
 from streamdata.core.timeline import Timeline
 from streamdata.insertion.orders import RunOrders
 from streamdata.runtime.continuation import Inherited, least_withheld
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.format import packed, unpacked
-from streamdata.sources.source import Withholding
-from streamdata.sources.usage.history import History, Listing
-from streamdata.sources.usage.matching import home_of
+from streamdata.sources.usage.history import History, Listing, Withholding
 
 _NO_INSERTIONS = "0 insertion(s)"
 
@@ -25,7 +25,7 @@ def lasting_facts(run: Run, row: int) -> dict[str, Any]:
         inherited = run.continued.to_save(run.edition, sources) if run.continued else Inherited(0, {})
         _packed_sources[run] = {
             "sources": packed({source.label: source.listing for source in sources}),
-            "homes": [home_of(one.location.catalog, 0, one.listing.names[0]) for one in sources],
+            "filters": [source.route.filters for source in sources],
             "withheld": [source.route.withholding for source in sources],
             "holdout": run.edition.holdout if run.root.has("holdout") else inherited.holdout,
             "inherited": packed(inherited),
@@ -46,15 +46,22 @@ def listings_and_inherited(facts: dict[str, Any]) -> tuple[dict[str, Listing], I
     return listings, Inherited(facts["first_pass"], histories)
 
 
-def handed_on(inherited: Inherited, facts: dict[str, Any], labels: list[str], row: int) -> Inherited:
-    """With what the state's own run has withheld, inserted and trained on."""
-    facts = facts if "inherited" in facts else facts | _from_fingerprint(facts, labels, row)
-    withheld = dict(inherited.withheld)
-    for label, own in zip(labels, facts["withheld"], strict=True) if row else ():
-        withheld[label] = (
-            least_withheld([Withholding(*own), *([withheld[label]] if label in withheld else [])]) or Withholding()
-        )
-    inherited = inherited._replace(withheld=withheld, holdout=facts["holdout"])
+def completed(facts: dict[str, Any], labels: list[str], row: int) -> dict[str, Any]:
+    """With what can be worked out of that which the older formats did not state."""
+    return facts if "inherited" in facts else facts | _from_fingerprint(facts, labels, row)
+
+
+def described(history: History, facts: dict[str, Any], source: int, withheld_before: Withholding | None) -> History:
+    """With the filters that its records met, and what was withheld of them."""
+    own = msgspec.convert(facts["withheld"][source], Withholding)
+    withheld = least_withheld([one for one in (own if history.has_begun else None, withheld_before) if one])
+    filters = tuple(facts["filters"][source]) if "filters" in facts else msgspec.UNSET
+    return msgspec.structs.replace(history, filters=filters, withheld=withheld or msgspec.UNSET)
+
+
+def handed_on(inherited: Inherited, facts: dict[str, Any]) -> Inherited:
+    """With what the state's own run has inserted and trained on."""
+    inherited = inherited._replace(accounts={}, remembered=(), withheld={}, holdout=facts["holdout"])
     if "trained" not in facts:
         return inherited
     orders = unpacked(facts["orders"], RunOrders) if "orders" in facts else RunOrders(Timeline())
@@ -81,8 +88,8 @@ def _from_fingerprint(facts: dict[str, Any], labels: list[str], row: int) -> dic
     withheld = []
     for label in labels:
         fractions, columns = (branch_facts(fingerprint, label, f"holdout.{key}") for key in ("fraction", "column"))
-        withheld.append(Withholding(next(iter(fractions), 0.0), next(iter(columns), None)))
-    found = {"withheld": withheld, "holdout": "record" if any(one.fraction for one in withheld) else None}
+        withheld.append([next(iter(fractions), 0.0), next(iter(columns), None)])
+    found = {"withheld": withheld, "holdout": "record" if any(fraction for fraction, _ in withheld) else None}
     lengths = [value for key, value in fingerprint.items() if key.endswith(("pack.length", "pad.length"))]
     if not (row and lengths):
         return found

@@ -18,6 +18,7 @@ from streamdata.runtime.states import format1
 from streamdata.runtime.states.adopting import announce, as_saved, commits_of
 from streamdata.runtime.states.format import StateDict, combine, facts_in, lane_texts, sealed, unpacked
 from streamdata.runtime.states.inherited import lasting_facts
+from streamdata.sources.usage.matching import home_of
 
 _WAY_ON = (
     "Or go on with the changed stream, on just the data that the old run has not had: "
@@ -84,7 +85,8 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
     for lane, span in (lanes := dict(lanes)).items():
         pieces = span.pieces or (() if span.idle else [first_state(run, position.epoch + laps, lane)])
         tidied = (piece.tidied(run.program.root, run.lane(piece.index, position.epoch + laps)) for piece in pieces)
-        lanes[lane] = structs.replace(span, pieces=tuple(tidied))
+        homes = (home_of(one.location.catalog, 0, one.listing.names[0]) for one in run.program.sources if lane == 0)
+        lanes[lane] = structs.replace(span, pieces=tuple(tidied), homes=tuple(homes))
     return sealed(position.epoch, row, timeline.step_of(row) if run.length else None, facts, lanes)
 
 

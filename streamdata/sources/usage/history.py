@@ -1,7 +1,7 @@
 """What the states of a run say about one source, in terms that outlive its pipeline."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
@@ -19,6 +19,15 @@ class Listing(Struct, frozen=True):
     sizes: list[int]
     reading: dict[str, Any]  # all else that decides which record has which number
     known: list[int] = []
+
+
+class Withholding(NamedTuple):
+    """What the `holdout` above a source keeps back."""
+
+    fraction: float = 0.0
+    column: str | None = None
+    changes: int | None = None  # a digest of the stages that change a record before it is hashed, if that is known
+    code: tuple[str, int] | None = None  # the same with their code, which only one Python version can compare
 
 
 class Use(Struct, frozen=True):
@@ -44,6 +53,16 @@ class History(Struct, frozen=True):
     earlier: "History | None" = None  # what that run continued, in edition 1
     account: Account | UnsetType = UNSET  # the same in later editions
     home: int | UnsetType = UNSET  # a digest of the folder that the files were in
+    filters: tuple[int, ...] | UnsetType = UNSET  # a digest of each
+    withheld: Withholding | UnsetType = UNSET  # the least that any run has kept back that trained on these files
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its own run has used any record."""
+        return bool(self.laps) or any(
+            stint.until.marked or stint.until.reach.level or stint.until.reach.readers is not None
+            for stint in self.stints
+        )
 
     @property
     def reaches(self) -> list[Reach]:

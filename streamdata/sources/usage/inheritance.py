@@ -1,6 +1,7 @@
 """Use follows the files: a source takes over the use of each of its files from the last sources that had it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -33,18 +34,35 @@ class Bequest(NamedTuple):
     taken: np.ndarray  # the files whose use comes from here
 
 
-def bequests(generations: Sequence[Generation], name: str, listing: Listing, catalog: Catalog) -> list[Bequest]:
-    """The newest run that had a file counts, and in it the source of the same name before the others."""
-    found, open_files = [], np.ones(len(listing.names), dtype=bool)
+class Heir(NamedTuple):
+    name: str
+    filters: tuple[int, ...]
+    listing: Listing
+    catalog: Catalog
+    present_names: tuple[str, ...]  # of all sources of its run
+
+    def distance(self, name: str, history: History, has_namesake: bool) -> int:
+        """Sources that filter one set of files in several ways have each passed other parts of them."""
+        if history.filters == self.filters:
+            return int(name != self.name)
+        return 2 if name == self.name or (has_namesake and name not in self.present_names) else 3
+
+
+def bequests(generations: Sequence[Generation], heir: Heir) -> list[Bequest]:
+    """The newest run that had a file counts, and in it the sources that are nearest to the heir."""
+    found, open_files = [], np.ones(len(heir.listing.names), dtype=bool)
     for number, generation in enumerate(generations):
-        for namesake in (True, False):
+        distances = {
+            name: heir.distance(name, history, heir.name in generation) for name, history in generation.items()
+        }
+        for _, names in groupby(sorted(generation, key=distances.__getitem__), distances.__getitem__):
             offered = open_files.copy()
-            for old_name, history in generation.items():
-                if (old_name == name) == namesake:
-                    known = np.array(same_files(listing, catalog, history, namesake=namesake), dtype=np.int64)
-                    open_files &= known < 0
-                    if namesake or (known >= 0).any():
-                        found.append(Bequest(number, old_name, history, known, offered & (known >= 0)))
+            for name in names:
+                numbers = same_files(heir.listing, heir.catalog, generation[name], namesake=name == heir.name)
+                known = np.array(numbers, dtype=np.int64)
+                open_files &= known < 0
+                if name == heir.name or (known >= 0).any():
+                    found.append(Bequest(number, name, generation[name], known, offered & (known >= 0)))
     return found
 
 

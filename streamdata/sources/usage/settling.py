@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from streamdata.core.keyed import POINTS, golden_points
 from streamdata.core.ragged import Indices, packed_numbers
-from streamdata.core.usage import WHOLE_FILE, Children
+from streamdata.core.usage import WHOLE_FILE, Children, sibling_counts
 from streamdata.sources.usage.account import (
     WHOLE_SHARE,
     WHOLE_UNIT,
@@ -160,8 +160,11 @@ def flattened(folds: tuple[UnitFold, ...], passes: Passes, same_children: tuple[
 def _least(fold: UnitFold, named: Children, records: Indices) -> Indices:
     """A parent whose children are others now is as used as the least used of the old ones."""
     parents, places = np.unique(records, return_inverse=True)
-    least, children = fold.times(parents), named.pick(np.isin(named.records, parents))
-    np.minimum.at(least, np.searchsorted(parents, children.records), fold.times(*children))
+    children = named.pick(np.isin(named.records, parents) & (named.numbers != 0))
+    least, owners = fold.times(parents), np.searchsorted(parents, children.records)
+    # Where all its children are named, no other one can be less used.
+    least[owners[np.bincount(owners)[owners] == sibling_counts(children.numbers)]] = FAR
+    np.minimum.at(least, owners, fold.times(*children))
     return np.asarray(least[places])
 
 

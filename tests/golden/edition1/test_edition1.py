@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import streamdata as sd
-from tests.golden.edition1.streams import HERE, stored, streams
+from tests.golden.edition1.streams import HERE, chats, stored, streams
 from tests.golden.golden_streams import row_digests
 from tests.golden.test_golden import write_large
 
@@ -50,6 +50,17 @@ def test_old_bookmarks_are_used_once_a_state_has_brought_their_edition(made, nam
 def test_a_stream_that_names_another_edition_refuses_the_state(made):
     with pytest.raises(sd.StateError, match=r"(?s)edition: 1 in the state, 2 now.*continue_from"):
         made["shares"]().with_edition(2).loader().load_state_dict(stored("shares")["state"])
+
+
+def test_what_only_edition_2_would_refuse_does_not_keep_a_state_from_loading():
+    stream = chats().pack(16).epochs(1, global_batch_size=4)  # no conversation fits such a row whole
+    old = stream.with_edition(1).loader(4)
+    expected, loader = row_digests(old), stream.loader(4)
+    old.seek(2)
+    loader.load_state_dict(old.state_dict())
+    assert row_digests(loader) == expected[2:]
+    with pytest.raises(sd.DataError, match="no rows"):
+        list(stream.loader(4))
 
 
 def test_an_audit_brings_its_edition(cli):
