@@ -68,8 +68,8 @@ def in_words(report: dict[str, Any]) -> list[str]:
 
 def warnings_in(report: dict[str, Any]) -> list[str]:
     waiting = [
-        f"continue_from: '{name}' takes over the files of {_some(source['other_filters_of'])}, which had other filters. "
-        "Nothing is repeated, but the records that those filters dropped come only from the next pass on. To have "
+        f"continue_from: '{name}' takes over the files of {_some(source['other_filters_of'])}, which had other "
+        "filters. Nothing is repeated, but the records that those dropped come only from the next pass on. To have "
         "them at once, keep the sources as they were until their pass ends."
         for name, source in report["sources"].items()
         if source["other_filters_of"]

@@ -50,6 +50,7 @@ def little_reading_ahead(monkeypatch):
     monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS", 128)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_ITEMS", 16)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds._MOST_THREADS", 1)
+    monkeypatch.setattr("streamdata.core.cursor._MOST_CHUNKS_AHEAD", 0)
 
 
 @dataclass

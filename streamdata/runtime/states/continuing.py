@@ -19,6 +19,8 @@ from streamdata.runtime.states import format1_usage
 from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, facts_in, lane_texts, unpacked
 from streamdata.runtime.states.inherited import (
     branch_facts,
+    completed,
+    described,
     handed_on,
     has_uncounted_insertions,
     listings_and_inherited,
