@@ -28,6 +28,7 @@ from streamdata.sources.usage.inheritance import Bequest, Generation, Heir, acco
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.matching import same_files
 from streamdata.sources.usage.passages import Offer
+from streamdata.sources.usage.passes import Factors
 
 KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
 
@@ -35,7 +36,7 @@ KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its pla
 class Route(NamedTuple):
     """What later stages do with a source's records, as far as the account of their use depends on it."""
 
-    factors: tuple[float, ...] = ()  # of each `multiply`, the nearest first
+    factors: Factors = Factors()
     lineage: int = 0  # a digest of the stages up to the last `flat_map`, if there is one
     filters: tuple[int, ...] = ()  # a digest of each
     withholding: Withholding = Withholding()

@@ -13,7 +13,9 @@ from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.stage import Anchor, Output, State, Transform
-from streamdata.core.usage import Reach
+from streamdata.core.usage import Reach, child_numbers
+
+_MANY = np.array(1 << 24)
 
 
 class CycleState(State, frozen=True):
@@ -29,13 +31,14 @@ class Cycle(Transform[Items, Items, CycleState]):
     state_type = CycleState
 
     may_be_empty: bool = False  # as an input of a mix without weights may
+    in_selection: bool = False  # a pass over that holds several of these, so their records count as children
 
     def lane_for(self, name: str, lane: Lane, own: CycleState | None) -> Lane:
         done = own.done if own else 0
-        return replace(lane, pass_number=lane.pass_number + done, level=lane.level + done)
+        return replace(lane, pass_number=lane.pass_number + done, level=lane.level + done * (not self.in_selection))
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
-        laps = self.lane_for("input", lane, saved.own_of(self)).level
+        laps = None if self.in_selection else self.lane_for("input", lane, saved.own_of(self)).level
         return (structs.replace(one, laps=laps) if one.laps is None else one for one in super().reaches(saved, lane))
 
     def run(self, scope: Scope, own: CycleState | None) -> Output[CycleState, Items]:
@@ -45,6 +48,8 @@ class Cycle(Transform[Items, Items, CycleState]):
             with scope.open("input", self.input, self.lane_for("input", lane, CycleState(done))) as source:
                 yield Anchor(CycleState(done, empty))
                 while (chunk := source.next()) is not None:
+                    if self.in_selection:
+                        chunk = chunk.retag(child=child_numbers(chunk.tags["child"], _MANY, np.array(done)))
                     yield chunk.retag(due=done + np.clip(chunk.tags["due"], 0, LAST_DUE))
                     yield Anchor(CycleState(done, empty := -1))
             # The lane's share rotates, so this many empty passes in a row have covered all the data.

@@ -181,6 +181,7 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
     experiment = {"type": "add-texts-from-file", "file": world.folder / "probes.jsonl", "repetitions": REPETITIONS}
     experiment |= {"add_eos": False}
     inserts, tokens_trained, positions = case.tokens and rng.random() < 0.4, 0, []
+    lanes_apart = False
 
     def ended(stream):
         return stream if state is None else stream.continue_from(state)
@@ -198,9 +199,10 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
         if rng.random() < 0.3:  # as large sources are dealt
             stack.enter_context(patch("streamdata.sources.shares._BANDED_BYTES", rng.choice([1, 50_000])))
         for _ in range(rng.randint(1, 3)):
-            rows, _, length = case.draw_rows(draw_tree(case.branches, rng, tokens=case.tokens))
+            rows, _, length = case.draw_rows(tree := draw_tree(case.branches, rng, tokens=case.tokens))
             lanes = rng.choice([1, 2, 2, 3, 3, 4])
             by_steps = rng.random() < 0.5
+            lanes_apart |= lanes > 1 and (by_steps or tree.weighted)
             plain = rows.steps(12, global_batch_size=BATCH, lanes=lanes) if by_steps else case.epochs(rows, 2, lanes)
             bare = plain.inject(experiment) if inserts else plain
             stream = ended(bare)
@@ -233,12 +235,15 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
             assert all(0 <= one["position"] - row < LONGEST + 5 for one, row in zip(ledger, positions, strict=True))
 
     assert set(rest) | set(used) <= {name for per_pass in case.per_pass.values() for name in per_pass}
-    for per_pass in case.per_pass.values():
+    for source, per_pass in case.per_pass.items():
+        # Whole passes and parts of passes are evened out apart, and a lane may have been ahead in just one of them.
+        may_overshoot = lanes_apart and case.branches[source].has_part_passes
         exact = {name: copies for name, copies in per_pass.items() if name not in cut}
         finished = min((used[name] // copies for name, copies in exact.items()), default=0)
 
-        def wrong_after(passes, exact=exact):
+        def wrong_after(passes, exact=exact, may_overshoot=may_overshoot):
             due = {name: max(0, passes * copies - used[name]) for name, copies in exact.items()}
-            return {name: (used[name], rest[name], n) for name, n in due.items() if rest[name] != n}
+            most = {name: max(n, may_overshoot * (exact[name] - 1)) for name, n in due.items()}
+            return {name: (used[name], rest[name], n) for name, n in due.items() if not n <= rest[name] <= most[name]}
 
         assert not min(map(wrong_after, range(max(1, finished - 1), finished + 2)), key=len)

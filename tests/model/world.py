@@ -84,6 +84,7 @@ class Branch:
 
     stream: sd.Stream
     records: list
+    has_part_passes: bool = False
 
     @property
     def per_pass(self):
@@ -94,7 +95,7 @@ def draw_branch(world, name, rng, seed):
     kind = rng.choice(FORMATS)
     stream, records = sd.source(world.folder / kind / name).with_seed(seed), world.records[name]
     stages = ["filter", "flat_map", "holdout", "take", "sample", "multiply", "multiply", "shuffle"]
-    in_file_order = True
+    in_file_order, has_part_passes = True, False
     for stage in rng.sample(stages, rng.randint(0, 3)):
         before, earlier = stream, records
         if stage == "filter":
@@ -113,7 +114,7 @@ def draw_branch(world, name, rng, seed):
         elif stage == "multiply" and (factor := rng.choice([2, 3, 0.5, 1.5])) == int(factor):
             stream, records = stream.multiply(factor), records * factor
         elif stage == "multiply":
-            stream, whole = stream.multiply(factor), records * int(factor)
+            stream, whole, has_part_passes = stream.multiply(factor), records * int(factor), True
             records = _seeded(
                 stream, whole + records, len(whole) + 0.2 * len(records) - 4, len(whole) + 0.8 * len(records) + 4
             )
@@ -122,9 +123,10 @@ def draw_branch(world, name, rng, seed):
             stream, count = getattr(stream, stage)(n := rng.choice([11, 30, 60])), min(n, len(records))
             records = records[:n] if stage == "take" and in_file_order else _seeded(stream, records, count, count)
             in_file_order &= stage == "take"
+            has_part_passes |= len({record["id"] for record in earlier}) < len(earlier)
         if not any(map(is_good, records)):
             stream, records = before, earlier
-    return Branch(stream, records)
+    return Branch(stream, records, has_part_passes)
 
 
 def _seeded(stream, candidates, least, most):

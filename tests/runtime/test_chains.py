@@ -78,6 +78,15 @@ def test_several_multiplies_leave_what_is_left(tmp_path, factors):
     assert Counter(used + rest(stream, state)) == Counter(record["id"] for record in stream)
 
 
+@pytest.mark.parametrize("repeats", ["multiply", "mix"])
+def test_a_selection_that_holds_copies_leaves_what_is_left(tmp_path, repeats):
+    inputs = {"a": source_of(tmp_path / "a.jsonl", 30), "b": source_of(tmp_path / "b.jsonl", 300)}
+    mix = sd.interleave(inputs, weights={"a": 1, "b": 1}, by="documents", until="all_exhausted")
+    stream = (mix if repeats == "mix" else inputs["a"].multiply(9)).sample(200)
+    used, state = run_for(endless(stream, 1), 13)
+    assert Counter(used + rest(stream, state)) == Counter(2 * [record["id"] for record in stream])
+
+
 def is_low(record):
     return record["n"] % 3 == 0
 

@@ -96,9 +96,15 @@ def _finite(root: Stage, edition: Edition) -> Stage:
             return stage.with_inputs(OneEpoch(_endless(stage.input, edition)))
         return stage
 
-    return moved.rewrite(without_restart).rewrite(
+    def within_selection(stage: Stage) -> Stage:
+        if not isinstance(stage, Take) or not edition.settles_past:
+            return stage
+        return stage.rewrite(lambda s: replace(s, in_selection=True) if isinstance(s, Cycle) else s)
+
+    cycling = moved.rewrite(without_restart).rewrite(
         lambda s: s.with_inputs(*map(Cycle, s.streams)) if isinstance(s, Weighted) and s.repeats else s
     )
+    return cycling.rewrite(within_selection)
 
 
 def without_lone_name(stage: Stage) -> Stage:

@@ -11,6 +11,7 @@ from streamdata.transforms.function_identity import LOGIC_KEY
 from streamdata.transforms.functions import FlatMap
 from streamdata.transforms.holdout import Holdout
 from streamdata.transforms.multiply import Multiply
+from streamdata.transforms.take import Take
 
 
 def with_routes(stage: Stage, above: tuple[Stage, ...] = ()) -> Stage:
@@ -28,7 +29,9 @@ def _route(stages: tuple[Stage, ...]) -> Route:
         if stage.filters_records:
             route = route._replace(filters=(*route.filters, _digest([(stage.name, stage.settings())], LOGIC_KEY)))
         elif isinstance(stage, Multiply):
-            route = route._replace(factors=(*route.factors, stage.k))
+            route = route._replace(factors=route.factors._replace(values=(*route.factors.values, stage.k)))
+        elif isinstance(stage, Take):
+            route = route._replace(factors=route.factors._replace(selected=len(route.factors.values)))
         elif isinstance(stage, FlatMap):
             route = route._replace(lineage=_digest(changes, LOGIC_KEY))
         elif isinstance(stage, Holdout) and stage.options:

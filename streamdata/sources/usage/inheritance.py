@@ -16,7 +16,7 @@ from streamdata.sources.formats.base import DataFile, UnreadableError
 from streamdata.sources.usage.account import Account, UnitAccount
 from streamdata.sources.usage.history import History, Listing, Stint, Use
 from streamdata.sources.usage.matching import same_files
-from streamdata.sources.usage.passes import passes_of
+from streamdata.sources.usage.passes import Factors, passes_of
 from streamdata.sources.usage.settling import Settlement, file_account, flattened
 
 Generation = dict[str, History]  # the sources of one run, by name
@@ -66,7 +66,7 @@ def bequests(generations: Sequence[Generation], heir: Heir) -> list[Bequest]:
     return found
 
 
-def account_of(given: Sequence[Bequest], catalog: Catalog, factors: tuple[float, ...], lineage: int) -> Account:
+def account_of(given: Sequence[Bequest], catalog: Catalog, factors: Factors, lineage: int) -> Account:
     """Only the files that were used in part are opened."""
     passes, count = passes_of(factors), len(catalog.sizes)
     sources = [(bequest, Settlement(bequest.history, factors)) for bequest in given if bequest.taken.any()]

@@ -12,8 +12,15 @@ from streamdata.core.ragged import Indices
 _MOST_TOLD_APART = 4096
 
 
+class Factors(NamedTuple):
+    """Those of the `multiply` stages above a source, the nearest first."""
+
+    values: tuple[float, ...] = ()
+    selected: int = 0  # so many lie below a `take` or `sample`, which chooses other records of each of their passes
+
+
 class Passes(NamedTuple):
-    """Whole passes are all of one kind, and each seeded part of a pass is of its own. Use is counted for each kind."""
+    """Whole passes are all of one kind, and each chosen part of a pass is of its own. Use is counted for each kind."""
 
     kinds: tuple[int, ...] = (0,)  # of each pass in one round through all the `multiply` stages
 
@@ -49,9 +56,10 @@ def _counts_within(kinds: tuple[int, ...]) -> Indices:
     )
 
 
-def passes_of(factors: tuple[float, ...]) -> Passes:
-    """`factors` are those of the `multiply` stages, the nearest to the source first."""
-    if all(factor == int(factor) for factor in factors) or math.prod(map(math.ceil, factors)) > _MOST_TOLD_APART:
+def passes_of(given: Factors) -> Passes:
+    factors, selected = given
+    all_whole = not selected and all(factor == int(factor) for factor in factors)
+    if all_whole or math.prod(map(math.ceil, factors)) > _MOST_TOLD_APART:
         return Passes()
     numbers: dict[tuple[int, ...], int] = {}
     kinds = []
@@ -59,5 +67,5 @@ def passes_of(factors: tuple[float, ...]) -> Passes:
         digits = outermost_first[::-1]
         # A seeded part depends on which copy a record is, and so on the passes of the stages below it.
         parts = [stage for stage, factor in enumerate(factors) if digits[stage] + 1 > factor]
-        kinds.append(numbers.setdefault(digits[: max(parts, default=-1) + 1], len(numbers)))
+        kinds.append(numbers.setdefault(digits[: max([selected - 1, *parts]) + 1], len(numbers)))
     return Passes(tuple(kinds))

@@ -28,7 +28,7 @@ from streamdata.sources.usage.account import (
 from streamdata.sources.usage.history import History
 from streamdata.sources.usage.leftovers import Leftovers
 from streamdata.sources.usage.passages import Passages
-from streamdata.sources.usage.passes import Passes, passes_of
+from streamdata.sources.usage.passes import Factors, Passes, passes_of
 from streamdata.sources.usage.units import FAR, Claim, used_by_level
 
 
@@ -69,7 +69,7 @@ class UnitFold(NamedTuple):
 class Settlement:
     """One history as the use of each of its files. `factors` are those of the `multiply`s above the source now."""
 
-    def __init__(self, history: History, factors: tuple[float, ...]) -> None:
+    def __init__(self, history: History, factors: Factors) -> None:
         self._history, self._account = history, history.account or None
         self._earlier = Settlement(history.earlier, factors) if history.earlier else None
         self.lineage = history.reaches[0].lineage
@@ -77,8 +77,10 @@ class Settlement:
             self._passages = Passages(history, AccountLeftovers(self._account, history.listing.sizes))
         else:
             self._passages = Passages(history, Leftovers(history.earlier, history.listing) if history.earlier else None)
-        same_passes = [passes for passes, _ in history.reaches[0].repeats] == list(map(math.ceil, factors))
-        self.passes: Passes = self._account.passes if self._account else passes_of(factors if same_passes else ())
+        same_passes = [passes for passes, _ in history.reaches[0].repeats] == list(map(math.ceil, factors.values))
+        self.passes: Passes = (
+            self._account.passes if self._account else passes_of(factors if same_passes else Factors())
+        )
 
     @cached_property
     def whole_files(self) -> tuple[Indices, np.ndarray]:
