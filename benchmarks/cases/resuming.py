@@ -55,13 +55,15 @@ def from_states(work: Workload, bench: Bench) -> Figures:
 
 def long_chain(work: Workload, bench: Bench) -> Figures:
     """Continued again and again within one pass. A start is timed from the state to the first batch."""
-    steps = max(1, bench.steps(TOKENS) // CONTINUATIONS // 2)
+    steps = max(1, bench.steps(TOKENS) // CONTINUATIONS // 8)
 
     def run() -> Figures:
         stream, state, seconds, sizes = rows(documents(work)), None, [], []
         for _ in range(CONTINUATIONS + 1):
             began = perf_counter()
-            with (stream if state is None else stream.continue_from(state)).loader(BATCH_SIZE) as loader:
+            with (stream if state is None else stream.continue_from(state)).loader(
+                BATCH_SIZE, num_workers=CORES
+            ) as loader:
                 running = iter(loader)
                 next(running)
                 seconds.append(perf_counter() - began)

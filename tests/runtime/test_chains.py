@@ -10,7 +10,7 @@ from types import ModuleType
 import pytest
 
 import streamdata as sd
-from tests.golden.edition1.streams import stored, study
+from tests.golden.edition1.streams import halves, stored, study, web
 from tests.golden.golden_streams import HERE
 from tests.support.data import batch_rows, write_jsonl
 from tests.support.records import ids_in
@@ -186,6 +186,21 @@ def test_an_old_state_is_saved_again_to_count_its_insertions():
     assert Counter(one["item"] for one in onward.continue_from(loader.state_dict()).ledger()) == dict.fromkeys(
         range(5), 3
     )
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_an_old_state_loses_no_child(saved_again):
+    children = web().flat_map(halves).shuffle().tokenize("bytes")
+    old, state = children.pack(96).steps(20, global_batch_size=8, lanes=4).with_edition(1), stored("study")["state"]
+    trained = bytes(token % 256 for row in batch_rows(islice(old.loader(8), 8)) for token in row)
+    if saved_again:
+        (loader := study(96).steps(20, global_batch_size=8, lanes=4).loader(8)).load_state_dict(state)
+        state = loader.state_dict()
+    onward = children.epochs(1, global_batch_size=1).continue_from(state)
+    unused = {tuple(row["input_ids"].tolist()) for row in children} - {
+        tuple(row["input_ids"].tolist()) for row in onward
+    }
+    assert all(bytes(ids[:3]) in trained for ids in unused)
 
 
 def test_holdout_may_not_withhold_what_was_trained_on(tmp_path):

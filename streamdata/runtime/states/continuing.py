@@ -98,8 +98,9 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     facts, old_format = completed(facts, list(listings), state["row"]), state["format_version"] < 3
     for label, history in own.items():
         history = described(history, facts, list(listings).index(label), inherited.withheld.get(label))
-        if old_format and any("flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages")):
-            history = _without_marks(history)
+        splits = any("flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages"))
+        if splits if old_format else history.reaches[0].lineage:
+            history = _without_marked_parents(history)
         own[label] = structs.replace(history, home=homes.get(label, msgspec.UNSET))
     return Continuation(
         handed_on(inherited, facts)._replace(first_pass=state["step"] or state["row"], histories=histories),
@@ -123,11 +124,13 @@ def _stints(spans: Mapping[int, SpanState], source: int) -> list[Stint]:
     return stints
 
 
-def _without_marks(history: History) -> History:
-    """Older formats marked a record once any of its children had come. Reading it again loses none."""
-    return structs.replace(
-        history, stints=[structs.replace(one, until=Use(one.until.reach, {})) for one in history.stints]
-    )
+def _without_marked_parents(history: History) -> History:
+    """Older formats marked a record once any of its children had come, and a resume keeps such marks for a while."""
+
+    def without(use: Use) -> Use:
+        return Use(use.reach, {key: structs.replace(marks, bits=b"") for key, marks in use.marked.items()})
+
+    return structs.replace(history, stints=[structs.replace(one, until=without(one.until)) for one in history.stints])
 
 
 def _use(state: LaneState, source: int) -> Use:
