@@ -345,7 +345,7 @@ def test_a_null_that_was_written_stays_beside_filled_ones(tmp_path):
     pq.write_table(pa.table({"messages": json_array([turns])}), folder / "d.parquet")
     wanted = ids_by_transformers(turns)
     assert "null" in TOKENIZER.decode(wanted)
-    mixed = [ids for ids, _ in rows_of(sd.source(folder).shuffle())]
+    mixed = [ids for ids, _ in rows_of(sd.source(folder / "**").shuffle())]
     assert mixed.count(wanted) == 4
     assert sum("null" in TOKENIZER.decode(ids) for ids in mixed) == 4
     parsed = sd.source(folder / "c.parquet").map(lambda record: {"messages": json.loads(record["messages"])})
