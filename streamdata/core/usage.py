@@ -13,6 +13,7 @@ from streamdata.core.keyed import draw
 from streamdata.core.ragged import Indices, offsets_of, packed_numbers, unpacked_numbers
 
 WHOLE_FILE = 1 << 40  # what a tag's `portion` is out of
+MOST_LEVELS = 256  # where lanes are more passes apart than this, the earlier ones are taken for everyone's
 _PIECE_BITS = _TURN_BITS = 28
 _READERS_AT_THE_TOP, _SPARE_BITS = 128, 2  # the rest of a reader's number takes the highest bits of the piece's
 _ODD_NUMBERS = np.array([0x5851F42D4C957F2D, 0x2545F4914F6CDD1D])  # to make one key of three

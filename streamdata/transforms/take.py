@@ -20,7 +20,7 @@ from streamdata.core.merge import LAST_DUE
 from streamdata.core.options import Options
 from streamdata.core.per_process import PerProcess
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
-from streamdata.core.usage import Reach
+from streamdata.core.usage import MOST_LEVELS, Reach
 from streamdata.transforms.drawing import Draw, Surveys
 from streamdata.transforms.selection import selected
 from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
@@ -74,7 +74,7 @@ class Take(Transform[Items, Items, TakeState]):
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
         # Every lane reads the whole selection, so what it has read says nothing of what is used.
-        kept = max(2, min(16, (1 << 17) // (self.n or 1)))
+        kept = max(2, min(MOST_LEVELS, (1 << 17) // (self.n or 1)))
         return (structs.replace(one, kept_levels=kept) for one in START.reaches(self.input, lane))
 
     def run(self, scope: Scope, own: TakeState | None) -> Output[TakeState, Items]:

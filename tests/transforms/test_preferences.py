@@ -307,7 +307,9 @@ def test_a_config_gives_the_same_pairs_on_any_layout_and_after_a_resume(tmp_path
     whole = all_pairs(stream.loader(4))
     assert len(whole) == 24
     # The order of each edition is a stored format.
-    assert digest(stream.with_edition(1).loader(4)) == "b7a7b7749b63994816836d9b6cbeb147b056b96f59cda9193815234dfde65c26"
+    assert (
+        digest(stream.with_edition(1).loader(4)) == "b7a7b7749b63994816836d9b6cbeb147b056b96f59cda9193815234dfde65c26"
+    )
     assert digest(stream.loader(4)) == "cf343567470f0e0c23799bc5356e967e167146982c5c0484086a63f99d200c0b"
     assert all_pairs(pickle.loads(pickle.dumps(stream)).loader(2, num_workers=1)) == whole
     first = stream.loader(4)

@@ -7,11 +7,8 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from streamdata.core.usage import Marked, Reach
+from streamdata.core.usage import MOST_LEVELS, Marked, Reach
 from streamdata.sources.usage.account import Account
-
-# Of a lane that is further ahead of the others than this, the earlier passes are taken for everyone's.
-_MOST_LEVELS = 256
 
 
 class Listing(Struct, frozen=True):
@@ -92,13 +89,13 @@ class History(Struct, frozen=True):
             lowest = max(min(floors), max(reach.level for reach in reaches) - kept)
             return max(min(floors), min(max(floors), lowest) // size * size), lowest, top
         # Lanes that are ahead have read other lanes' shares, and may have covered all of them.
-        least = max(min(floors), max(floors) - _MOST_LEVELS)
+        least = max(min(floors), max(floors) - MOST_LEVELS)
         covered = np.zeros(self.lanes, dtype=np.int64)
         for stint, floor in zip(self.stints, floors, strict=True):
             np.add.at(covered, [self.share(stint.lane, level) for level in range(least, floor)], 1)
         whole = 0 if least < earlier_depth or len(self.stints) != self.lanes else int(covered.min())
         begun = [(stint.since or stint.until).reach.level for stint in self.stints]
-        return (least + whole) // size * size, max(min(begun), top - _MOST_LEVELS), top
+        return (least + whole) // size * size, max(min(begun), top - MOST_LEVELS), top
 
     @property
     def depth(self) -> int:
