@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 # Set before any client is imported: nothing may look for real credentials or report usage.
 os.environ.update(
@@ -15,6 +16,8 @@ os.environ.update(
 )
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
     os.environ.pop(name, None)
+# A suite that a shell starts in the background ignores Ctrl-C, and so would the programs that its tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
