@@ -43,8 +43,10 @@ def test_a_checkpoint_after_an_epoch_of_a_finite_stream_resumes_with_the_next(do
     settings = arguments(tmp_path, max_steps=5, gradient_accumulation_steps=2, save_strategy="epoch")
     whole = trained_rows(sd.Trainer(model(), settings, train_dataset=stream))
     trainer = sd.Trainer(model(), settings, train_dataset=stream)
-    assert trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2")) == whole[10:]
-    assert len(whole) == 28
+    resumed = trained_rows(trainer, resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-2"))
+    # An epoch's last, short batch is a step of its own, but transformers 5.6 adds it to the next epoch's first step.
+    rows_in_two_steps = {10 + 10 + 8: 10, 8 + 4 * 10: 18}[len(whole)]
+    assert resumed == whole[rows_in_two_steps:]
 
 
 def test_a_damaged_or_missing_state_is_got_over_as_the_errors_say(documents, tmp_path):

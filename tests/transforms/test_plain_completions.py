@@ -31,6 +31,7 @@ def test_gpt2(tmp_path, gpt2):
 
 @pytest.mark.parametrize("with_bos", [False, True])
 def test_ids_and_labels_are_trls(tmp_path, gpt2, with_bos):
+    pytest.importorskip("trl", minversion="1.20")  # the one that fits the lower bounds makes no labels beforehand
     tokenizer = wrapped(byte_fallback(), bos="<s>", pad_token="</s>") if with_bos else gpt2
     pairs = [("The riv", "er carried 강물"), ("eleven quiet ", "mills"), ("", "stars"), ("Say nothing.", "")]
     pairs += [("One", f" two{tokenizer.eos_token}"), (f"One{tokenizer.eos_token}Two", " three")]
