@@ -95,6 +95,12 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         `shift` aligns each label with the token before it, `source_ids` adds each token's source, `padding_free` makes
         FlashAttention's flat batch, and `audit` names a folder for a log of the rows.
         """
+        loader = self._unprepared_loader(batch_size, group=group, **options)
+        loader._run.prepare_unless_resumed()
+        return loader
+
+    def _unprepared_loader(self, batch_size: int, *, group: Any = None, **options: Unpack[LoaderKeywords]) -> Loader:
+        """For a framework that may load a state next, which would make a count of the data now a wasted one."""
         checked = LoaderOptions.checked("loader", {"batch_size": batch_size, **options})
         stream = self.shard(group=group) if self._shard is None else self
         return Loader(stream._run, stream._shard or Shard(), self._shared_epoch, checked, group or stream._group)

@@ -47,7 +47,8 @@ class StreamDataModule(LightningDataModule):
         if stage != "fit":
             return
         trainer, stream = self._trainer, for_training(self._train, *self._layout)
-        self.loader = loader = stream.loader(self._batch_size, **self._options).follow(lambda: trainer.global_step)
+        loader = stream._unprepared_loader(self._batch_size, **self._options)
+        self.loader = loader.follow(lambda: trainer.global_step)
         self._last_whole_state = None
         if len(stream._run.program.timeline.batch_sizes) > 1:
             raise ConfigError(

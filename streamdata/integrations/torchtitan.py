@@ -50,7 +50,7 @@ class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._stream = for_training(given, dp_rank, dp_world_size)
         self._repeats = config.repeat and given._run.length is None
         options: Any = config.loader_options | {"shift": True, "source_ids": True}
-        self.loader = self._stream.loader(num_tokens_per_microbatch // length, **options)
+        self.loader = self._stream._unprepared_loader(num_tokens_per_microbatch // length, **options)
         self.loader.follow(OptimizerSteps())  # torchtitan tells a loader of neither its optimizers nor its steps
         self.max_num_documents = config.max_num_documents
         context = DatasetBuildContext(

@@ -31,7 +31,7 @@ def test_files_folders_and_patterns_cost_one_request_a_read(served):
     assert list(source) == records[3000:6000]
     # An older gcsfs cannot ask for a generation, so there a lookup follows each read.
     each_read = [True] if "generation" in inspect.signature(gcsfs.GCSFileSystem.url).parameters else [True, False]
-    assert [path.startswith("/download/") for path in gcs.log] == each_read
+    assert [path.startswith("/download/") for path in gcs.log] == each_read, gcs.log
     assert "not found" in refusal(f"{gcs.bucket}/absent.jsonl", **gcs.options())
 
 

@@ -67,7 +67,6 @@ class Loader(PreparableLoader):
             check_group(shard, group)
         else:
             warn_of_repeated_work(run, shard)
-        run.prepare_unless_resumed()
         super().__init__(options.batch_size, options.num_workers)
         self._run, self._shard, self._options, self._group = run, shard, options, group
         self._lanes = shard.hosted_lanes(run.lanes) if self._relays else shard.lanes(run.lanes)  # that it runs itself
