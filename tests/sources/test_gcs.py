@@ -26,7 +26,8 @@ def test_files_folders_and_patterns_cost_one_request_a_read(served):
     gcs, records = served
     for path in ("", "/web", "/web/*.jsonl", "/**/part-*"):
         assert read(gcs.bucket + path, **gcs.options()) == records
-    source = sd.source(f"{gcs.bucket}/web/part-001.jsonl", **gcs.options())
+    # For a plain name gcsfs races two requests, and the one that loses could be logged as part of the read.
+    source = sd.source(f"{gcs.bucket}/web/part-001.*", **gcs.options())
     gcs.log.clear()
     assert list(source) == records[3000:6000]
     # An older gcsfs cannot ask for a generation, so there a lookup follows each read.
