@@ -376,10 +376,10 @@ def test_a_worker_does_not_run_the_jobs_signal_handler(rows, tmp_path):
 
 
 STUCK = """
-import sys, time, streamdata as sd
+import os, sys, time, streamdata as sd
 
 def stuck(record):
-    print("stuck", flush=True)
+    os.write(1, f"stuck {os.getpid()}\\n".encode())
     time.sleep(1000)
 
 list(sd.source(sys.argv[1]).map(stuck).steps(9, global_batch_size=8).loader(num_workers=2))
@@ -390,7 +390,9 @@ list(sd.source(sys.argv[1]).map(stuck).steps(9, global_batch_size=8).loader(num_
 def test_an_interrupted_job_leaves_no_process_even_if_its_workers_are_stuck(tmp_path, sent):
     write_shards(tmp_path, 20)
     with started([sys.executable, "-c", STUCK, tmp_path]) as job:
-        read_until(job, "stuck")
+        stuck = set()
+        while len(stuck) < 2:  # Python drops a KeyboardInterrupt that comes in the hooks around a fork
+            stuck.add(read_until(job, "stuck").split()[-1])
         workers = workers_of(psutil.Process(job.pid))
         os.kill(job.pid, sent)
         assert job.wait(60) == -sent
