@@ -171,7 +171,7 @@ def test_a_loader_that_follows_the_steps_saves_the_last_finished_one(rows, by_op
 def test_memory_is_pinned_for_any_accelerator_that_can(rows, monkeypatch, device, pins):
     pinned = []
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: device and torch.device(device))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, device=None: pinned.append(tensor) or tensor)
     batch = next(iter(rows.loader(2, pin_memory=True)))
     assert len(pinned) == len(batch) * pins
 
