@@ -21,7 +21,7 @@ test-oldest: .venv-oldest/.dev
 
 # The stored rows and states, the README's example, and workers, which 3.14 no longer forks by default.
 test-python3.14: .venv-3.14/.dev
-	.venv-3.14/bin/python -m pytest tests/golden 'tests/test_docs.py::test_snippets_run[README.md]' tests/runtime/test_start_methods.py
+	.venv-3.14/bin/python -m pytest tests/golden 'tests/test_docs.py::test_snippets_run[README.md]' tests/runtime/lanes/test_start_methods.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from streamdata.core.errors import ConfigError, DataError, StateError, StorageError, StreamDataError
+from streamdata.support.errors import ConfigError, DataError, StateError, StorageError, StreamDataError
 
 if TYPE_CHECKING:
     from streamdata.config import from_config
     from streamdata.insertion.ledger import Ledger
-    from streamdata.integrations.trainer import Trainer, TrainerMixin
+    from streamdata.integrations.huggingface.trainer import Trainer, TrainerMixin
     from streamdata.runtime.loading.loader import Loader
     from streamdata.stream import Stream, interleave, source
 
@@ -33,7 +33,7 @@ __all__ = [
 # Imported on first use: torch and transformers take seconds, and the command line often needs neither.
 _MODULES = {
     **dict.fromkeys(("Stream", "interleave", "source"), "stream"),
-    **dict.fromkeys(("Trainer", "TrainerMixin"), "integrations.trainer"),
+    **dict.fromkeys(("Trainer", "TrainerMixin"), "integrations.huggingface.trainer"),
     "from_config": "config",
     "Ledger": "insertion.ledger",
     "Loader": "runtime.loading.loader",

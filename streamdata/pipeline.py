@@ -9,41 +9,30 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from streamdata.core.errors import ConfigError, did_you_mean
-from streamdata.core.options import OptionError, Options
-from streamdata.core.redaction import redact
+from streamdata.contamination import decontaminate
 from streamdata.core.stage import Kind, Stage
 from streamdata.insertion.experiments import Declared, InjectOptions
 from streamdata.insertion.ledger import Ledger
 from streamdata.runtime.lanes.sharding import Shard, check_tail, usual_tail
 from streamdata.runtime.program import variants
-from streamdata.runtime.program.compiling import sources_in
+from streamdata.runtime.program.compile import sources_in
 from streamdata.runtime.program.length import Epochs, Steps, Tail
 from streamdata.runtime.run import Run
-from streamdata.runtime.states.continuing import MissingStateError, continuation_of
+from streamdata.runtime.states.read_use import MissingStateError, continuation_of
 from streamdata.sources.items import locate_items
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.source import Source
-from streamdata.tokenization.load import load_tokenizer
-from streamdata.tokenization.stored_ids import reading_with
-from streamdata.transforms import (
-    chat,
-    decontaminate,
-    filter,
-    format,
-    functions,
-    holdout,
-    multiply,
-    pack,
-    preferences,
-    shuffle,
-    take,
-    tokenize,
-    tool_calls,
-)
-from streamdata.transforms.interleave import InterleaveOptions
-from streamdata.transforms.mixes import check_same_meaning, mix_of
+from streamdata.support.errors import ConfigError, did_you_mean
+from streamdata.support.options import OptionError, Options
+from streamdata.support.redaction import redact
+from streamdata.tokenization.load import load_tokenizer, reading_with
+from streamdata.transforms.mixing import multiply, shuffle, take
+from streamdata.transforms.mixing.interleave import InterleaveOptions
+from streamdata.transforms.mixing.mix import check_same_meaning, mix_of
+from streamdata.transforms.records import filter, format, functions, holdout
+from streamdata.transforms.rows import pack
+from streamdata.transforms.tokens import chat, preferences, tokenize, tool_calls
 
 _ORDER = (
     "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; "

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import launched_as
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.lanes.sharding import Shard, check_shard, usual_tail
 from streamdata.runtime.loading.accelerate_support import Caller, present_caller
-from streamdata.runtime.loading.isolating import ISOLATING_FIELDS
+from streamdata.runtime.loading.epoch_number import SharedEpoch
+from streamdata.runtime.loading.isolation import ISOLATING_FIELDS
 from streamdata.runtime.loading.iteration import StreamIterator, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
-from streamdata.runtime.loading.preparing import LoaderKeywords, LoaderOptions
-from streamdata.runtime.loading.shared_epoch import SharedEpoch
+from streamdata.runtime.loading.prefetch import LoaderKeywords, LoaderOptions
 from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.keywords import SourceKeywords
-from streamdata.transforms.interleave import InterleaveKeywords
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import launched_as
+from streamdata.transforms.mixing.interleave import InterleaveKeywords
 
 if TYPE_CHECKING:
     import datasets

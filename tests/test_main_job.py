@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import streamdata as sd
-from tests.support.data import batch_rows, byte_ids, naive_rows, rows_of, write_jsonl, write_shards
-from tests.support.jobs import ROOT, run_script
+from tests.helpers.data import batch_rows, byte_ids, naive_rows, rows_of, write_jsonl, write_shards
+from tests.helpers.jobs import ROOT, run_script
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 
 import streamdata as sd
-from tests.support.records import ids_in, write_source
+from tests.helpers.records import ids_in, write_source
 
 
 @pytest.fixture

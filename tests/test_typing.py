@@ -10,10 +10,10 @@ import pytest
 
 import streamdata as sd
 from streamdata.config.schema import TRANSFORMS
-from streamdata.runtime.loading.preparing import LoaderOptions
+from streamdata.runtime.loading.prefetch import LoaderOptions
 from streamdata.sources.options import SourceOptions
-from streamdata.transforms.interleave import InterleaveOptions
-from tests.support.jobs import ROOT
+from streamdata.transforms.mixing.interleave import InterleaveOptions
+from tests.helpers.jobs import ROOT
 
 CALLS = {name: (getattr(sd.Stream, name), model, set()) for name, model in TRANSFORMS.items()} | {
     "source": (sd.source, SourceOptions, {"tokenizer"}),

@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 from streamdata import StreamDataError, __version__
 from streamdata.cli import check, diff, export, overlap, plan, preview, rehearse, schema, stats, train_tokenizer, verify
 from streamdata.cli.text import printable
-from streamdata.core.redaction import without_secrets
+from streamdata.support.redaction import without_secrets
 
 _USER_MISTAKE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
 

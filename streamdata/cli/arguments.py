@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from streamdata.core.errors import ConfigError
+from streamdata.support.errors import ConfigError
 
 if TYPE_CHECKING:
     from streamdata.runtime.run import Run

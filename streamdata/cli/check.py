@@ -25,8 +25,8 @@ def check(
       streamdata check run.yaml
       streamdata check run.yaml --world-size 6 --set training.lanes=24
     """
+    from streamdata.continuation.report import in_words
     from streamdata.inspection.outline import outline
-    from streamdata.runtime.continuation_report import in_words
 
     report = outline(load_config(config, overrides), world_size, read=read)
     if as_json:

@@ -4,7 +4,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, FromStep, Overrides, State, UntilStep, load_config
 from streamdata.cli.output import show, show_json, styled, table
-from streamdata.core.log import progress_bar
+from streamdata.support.log import progress_bar
 
 _COLUMNS = ("row", "step", "first_position", "last_position", "tokens")
 

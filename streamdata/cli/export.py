@@ -5,9 +5,9 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, as_options, load_config
 from streamdata.cli.output import show, show_json
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import progress_bar
-from streamdata.core.redaction import remember_secrets
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import progress_bar
+from streamdata.support.redaction import remember_secrets
 
 _WHERE = "A .jsonl, .parquet or .npy file, or a folder for shards; on disk or S3."
 

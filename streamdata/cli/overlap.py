@@ -6,7 +6,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, Part, Parts, as_options, load_config_or_data
 from streamdata.cli.output import show, show_json, styled, table
-from streamdata.core.log import launched_as, progress_bar
+from streamdata.support.log import launched_as, progress_bar
 
 _FIGURES = ("items_found", "items_over_half", "records", "matches", "first_step")
 
@@ -37,8 +37,8 @@ def overlap(
       streamdata overlap data/web bench.jsonl other.csv
       streamdata overlap run.yaml bench.jsonl --out hits.parquet --part $SLURM_ARRAY_TASK_ID --parts 8
     """
-    from streamdata.inspection.overlap import finding
-    from streamdata.transforms.contamination.options import DecontaminateOptions
+    from streamdata.contamination.options import DecontaminateOptions
+    from streamdata.contamination.overlap import find as finding
 
     names = columns and [name.strip() for listed in columns for name in listed.split(",")]
     given: dict[str, Any] = {"file": files if len(files) > 1 else files[0], "columns": names, "column": column}

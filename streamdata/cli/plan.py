@@ -32,7 +32,7 @@ def plan(
       streamdata plan run.yaml --out ledger.parquet --plot insertions.png
     """
     from streamdata.insertion.ledger import Ledger
-    from streamdata.inspection import planning
+    from streamdata.inspection import plan as planning
 
     run = load_config(config, overrides, listed=False)
     summary = planning.summarize(run.plan)

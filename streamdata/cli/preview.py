@@ -6,7 +6,7 @@ import typer
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, State, load_config_or_data
 from streamdata.cli.output import show, show_json, styled
 from streamdata.cli.text import shortened
-from streamdata.core.errors import ConfigError
+from streamdata.support.errors import ConfigError
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -37,7 +37,7 @@ def preview(
       streamdata preview run.yaml --insertion probes
     """
     from streamdata.inspection import preview as previewing
-    from streamdata.inspection.replaying import with_state
+    from streamdata.inspection.replay import with_state
 
     if sum(place is not None for place in (step, position, insertion)) > 1:
         raise ConfigError("Give only one of --step, --position and --insertion.")

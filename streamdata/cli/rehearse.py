@@ -5,7 +5,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Config, Overrides, Part, Parts, load_config
 from streamdata.cli.output import show, show_json, styled, table
-from streamdata.core.log import launched_as, progress_bar
+from streamdata.support.log import launched_as, progress_bar
 
 _MOST_SHOWN = 50
 

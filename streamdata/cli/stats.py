@@ -5,7 +5,7 @@ import typer
 from streamdata.cli.arguments import AsJson, ConfigOrData, Overrides, load_config_or_data
 from streamdata.cli.output import histogram, show, show_json, styled, table
 from streamdata.cli.text import uneven_lanes
-from streamdata.core.log import progress_bar
+from streamdata.support.log import progress_bar
 
 
 def stats(

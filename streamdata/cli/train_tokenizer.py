@@ -4,8 +4,8 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Overrides, load_config
 from streamdata.cli.output import show, show_json
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import progress_bar
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import progress_bar
 
 
 def train_tokenizer(

@@ -6,7 +6,7 @@ import typer
 
 from streamdata.cli.arguments import AsJson, Config, FromStep, Overrides, State, UntilStep, load_config
 from streamdata.cli.output import show, show_json, styled, table
-from streamdata.core.log import progress_bar
+from streamdata.support.log import progress_bar
 
 
 def verify(

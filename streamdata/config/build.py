@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 from streamdata.config import layers
 from streamdata.config.nodes import Node
 from streamdata.config.schema import TRAINING_KEYS, TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
-from streamdata.core.ahead import flat_ahead
-from streamdata.core.errors import ConfigError, StreamDataError
-from streamdata.core.options import KeyPath, OptionError, Options, advice_for
 from streamdata.pipeline import Pipeline
 from streamdata.sources.listing import absolute
+from streamdata.support.errors import ConfigError, StreamDataError
+from streamdata.support.options import KeyPath, OptionError, Options, advice_for
+from streamdata.support.prefetch import flat_ahead
 
 P = TypeVar("P", bound=Pipeline)
 

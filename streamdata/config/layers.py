@@ -11,9 +11,9 @@ from typing import Any
 
 from streamdata.config.nodes import Node, parse, read_file
 from streamdata.config.schema import TRAINING_KEYS, TRANSFORMS, first_key
-from streamdata.core.errors import ConfigError, did_you_mean
-from streamdata.core.log import warn
 from streamdata.insertion.experiments import InjectOptions
+from streamdata.support.errors import ConfigError, did_you_mean
+from streamdata.support.log import warn
 
 MAX_INCLUDES = 100
 

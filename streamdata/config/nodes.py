@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from streamdata.core.errors import ConfigError
 from streamdata.sources.formats.encodings import encoding_of
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import ConfigError
 
 MAX_BYTES = 8 << 20
 MAX_VALUES = 200_000  # with every alias written out

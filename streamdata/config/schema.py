@@ -4,14 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field, create_model
 
-from streamdata.core import chaining
-from streamdata.core.options import Options
 from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.run import DEFAULT_SEED
 from streamdata.sources.options import SourceOptions
-from streamdata.transforms.interleave import InterleaveOptions
+from streamdata.support.options import Options
+from streamdata.transforms import registry as chaining
+from streamdata.transforms.mixing.interleave import InterleaveOptions
 
 TRANSFORMS = {name: model for name, model in chaining.TRANSFORMS.items() if hasattr(Pipeline, name)}
 TRANSFORMS |= {"inject": InjectOptions, "steps": Steps, "epochs": Epochs}

@@ -1,1 +1,1 @@
-"""What every stage stands on: chunks, the cursor protocol, keyed randomness and errors."""
+"""The stage protocol and what it stands on. Read `stage`, `cursor`, `lane` and `chunks` first."""

@@ -15,11 +15,11 @@ import numpy as np
 
 from streamdata.core.chunks import Chunk, Tags, join
 from streamdata.core.counts import Count, Counts, FrozenCounts, What, summed
-from streamdata.core.errors import DataError, StateError
-from streamdata.core.faults import MOST_LISTED
-from streamdata.core.lane import Lane
+from streamdata.core.lane import MOST_LISTED, Lane
+from streamdata.core.reach import Reach
 from streamdata.core.stage import Anchor, Stage, State
-from streamdata.core.usage import Reach
+from streamdata.support.errors import DataError, StateError
+from streamdata.support.threads import Stopped
 
 # About how large a chunk is. None of these reaches the order.
 CHUNK_ITEMS = 4096
@@ -60,10 +60,6 @@ class Saved(State, frozen=True):
 
 
 START = Saved()
-
-
-class Stopped(BaseException):
-    """Unwinds a lane whose reader has gone."""
 
 
 class Scope:

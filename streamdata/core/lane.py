@@ -1,27 +1,53 @@
 """What a running stage knows of its surroundings."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from streamdata.core.chunks import Record, Tags
-from streamdata.core.faults import Faults
 from streamdata.core.keyed import POINTS, golden_points, make_key
-from streamdata.core.log import Notices
-from streamdata.core.usage import by_visit
+from streamdata.core.reach import by_visit
+from streamdata.support.errors import DataError, StorageError
+from streamdata.support.log import Notices
+from streamdata.support.threads import Flag
+
+MOST_LISTED = 1000  # for each lane; all are counted
+
+T = TypeVar("T")
+
+
+class BadData(NamedTuple):
+    source: int | None  # None for a fault that no `on_error` passes over
+    message: str
+
+
+class Faults:
+    def __init__(self, known: Iterable[BadData], *, go_on: bool) -> None:
+        self.found = dict.fromkeys(known)
+        self.go_on = go_on  # whether to pass over what would stop a run
+
+    def add(self, source: int | None, message: str) -> None:
+        if source is None or len(self.found) < MOST_LISTED:
+            self.found[BadData(source, message)] = None
+
+
+def past_faults(items: Iterator[T], faults: Faults | None) -> Iterator[T]:
+    """The items of one file or unit, up to a fault if the rehearsal is to go on after those."""
+    try:
+        yield from items
+    except (DataError, StorageError) as error:
+        if faults is None or not faults.go_on:
+            raise
+        faults.add(None, str(error))
 
 
 @cache
 def _phase_of(lane: int) -> float:
     return int(golden_points(lane)[0]) / POINTS
-
-
-class Flag(Protocol):
-    def is_set(self) -> bool: ...
 
 
 class Origin(Protocol):

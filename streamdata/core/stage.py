@@ -11,9 +11,9 @@ from typing_extensions import TypeVar
 from streamdata.core.chunks import Chunk
 from streamdata.core.collator import Collator
 from streamdata.core.edition import Edition
-from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
-from streamdata.core.usage import Reach
+from streamdata.core.reach import Reach
+from streamdata.support.errors import DataError
 
 if TYPE_CHECKING:
     from streamdata.core.cursor import Saved, Scope

@@ -9,8 +9,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from streamdata.core.chunks import IGNORED_LABEL
-from streamdata.core.errors import ConfigError, DataError
-from streamdata.core.log import warn
 from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.core.stage import Stage
 from streamdata.insertion.conversations import chat_for, encode_conversations, holds_conversations
@@ -21,6 +19,8 @@ from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.formats.token_records import as_ids
 from streamdata.sources.items import Item
 from streamdata.sources.source import Source
+from streamdata.support.errors import ConfigError, DataError
+from streamdata.support.log import warn
 from streamdata.tokenization.base import Encoded, Tokenizer, wrap
 
 

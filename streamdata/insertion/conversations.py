@@ -1,13 +1,13 @@
 """Conversations as items. They get the ids and the labels that the stream's own `chat` would give them."""
 
 from streamdata.core.chunks import Documents, Record, Records
-from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.stage import Stage
 from streamdata.insertion.experiments import Declared, Experiment
 from streamdata.insertion.items import RENDERED, scope_of
 from streamdata.sources.source import Source
+from streamdata.support.errors import ConfigError, DataError
 from streamdata.tokenization.base import Tokenizer
-from streamdata.transforms.chat import Chat, ChatOptions, encoder_for
+from streamdata.transforms.tokens.chat import Chat, ChatOptions, encoder_for
 
 _COLUMNS = ("prompt", "text", "messages", "conversations", "conversation")
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from streamdata.core.errors import did_you_mean
-from streamdata.core.options import Options
 from streamdata.sources.location import Location
 from streamdata.sources.options import Format
-from streamdata.transforms.filter import FilterOptions
-from streamdata.transforms.format import Template, Turn, refuse_single_braces, template_sources
+from streamdata.support.errors import did_you_mean
+from streamdata.support.options import Options
+from streamdata.transforms.records.filter import FilterOptions
+from streamdata.transforms.records.format import Template, Turn, refuse_single_braces, template_sources
 
 TYPES = ("add-texts-from-file", "add-tokens-from-file", "add-conversations-from-file")
 MODES = ("random", "random-range", "explicit")

@@ -8,7 +8,6 @@ import xxhash
 
 from streamdata.core.chunks import Record, Records
 from streamdata.core.cursor import START, Scope
-from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
 from streamdata.core.stage import PerItem, Stage
@@ -16,8 +15,9 @@ from streamdata.insertion.experiments import LAST_POSITION, Experiment
 from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.items import Item, items_in, read_whole
 from streamdata.sources.source import Source
-from streamdata.transforms.filter import filtered
-from streamdata.transforms.format import Format, FormatOptions
+from streamdata.support.errors import DataError
+from streamdata.transforms.records.filter import filtered
+from streamdata.transforms.records.format import Format, FormatOptions
 
 RENDERED = "rendered item"  # the column that a template writes, so that it hides none of the item's own
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from streamdata.core.errors import ConfigError, DataError, first_line
 from streamdata.core.ragged import unpacked_numbers
-from streamdata.core.whole_files import whole_file
 from streamdata.insertion.orders import Delivered
 from streamdata.insertion.plan import Plan, overlaps
+from streamdata.support.errors import ConfigError, DataError, first_line
+from streamdata.support.whole_files import whole_file
 
 if TYPE_CHECKING:
     import pyarrow as pa

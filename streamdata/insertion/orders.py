@@ -12,11 +12,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from streamdata.core.errors import ConfigError
 from streamdata.core.keyed import draw, make_key
 from streamdata.core.ragged import Indices, offsets_of, unpacked_numbers
 from streamdata.core.timeline import Timeline
 from streamdata.insertion.placement import Area, Occupied, RangeFullError, place
+from streamdata.support.errors import ConfigError
 
 _NOTHING = np.zeros(0, dtype=np.int64)
 

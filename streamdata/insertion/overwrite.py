@@ -8,9 +8,9 @@ import numpy as np
 
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
-from streamdata.core.errors import ConfigError
 from streamdata.core.ragged import Ids, Indices
 from streamdata.insertion.plan import Plan
+from streamdata.support.errors import ConfigError
 
 
 class Written(NamedTuple):

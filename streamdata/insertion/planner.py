@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streamdata.core.errors import ConfigError, StateError
 from streamdata.core.keyed import make_key, permutation
-from streamdata.core.log import warn
 from streamdata.core.ragged import Indices, offsets_of, packed_numbers, unpacked_numbers
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
@@ -17,6 +15,8 @@ from streamdata.insertion.experiments import Declared, Random, RandomRange
 from streamdata.insertion.orders import Delivered, Order, Placed, RunOrders, delivered_by, place_all
 from streamdata.insertion.placement import in_order
 from streamdata.insertion.plan import Plan
+from streamdata.support.errors import ConfigError, StateError
+from streamdata.support.log import warn
 from streamdata.tokenization.base import Encoded, Tokenizer
 
 _MOST_INSERTIONS = 1 << 31

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from streamdata.core.errors import ConfigError, StorageError, StreamDataError
-from streamdata.core.whole_files import missing_folders, remove_if_empty, why_unwritable
 from streamdata.runtime.run import Run
 from streamdata.sources.listing import absolute
 from streamdata.sources.stores.retry import redact
+from streamdata.support.errors import ConfigError, StorageError, StreamDataError
+from streamdata.support.whole_files import missing_folders, remove_if_empty, why_unwritable
 
 _EXTENSIONS = {"jsonl": ".jsonl", "parquet": ".parquet", "tokens": ".npy"}
 _INCOMPLETE, _SUCCESS = "_INCOMPLETE", "_SUCCESS"

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.errors import ConfigError, StateError
-from streamdata.core.log import Progress
-from streamdata.inspection.replaying import Stretch, replay_all, rows_until, start_at, with_state
+from streamdata.inspection.replay import Stretch, replay_all, rows_until, start_at, with_state
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError, StateError
+from streamdata.support.log import Progress
 
 _MOST_LISTED = 20
 

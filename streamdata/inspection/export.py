@@ -7,13 +7,13 @@ import numpy as np
 
 from streamdata.core.chunks import Documents, Record, Records
 from streamdata.core.dense import Dense
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import Progress, warn
 from streamdata.inspection.destination import Destination
-from streamdata.inspection.replaying import replay_all
+from streamdata.inspection.replay import replay_all
 from streamdata.inspection.writers import WRITERS, Writer
 from streamdata.runtime.program import variants
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import Progress, warn
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "prompt", "completion", "system", "tools")
 

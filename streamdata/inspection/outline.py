@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.errors import DataError
-from streamdata.core.log import warn
 from streamdata.core.stage import Stage
-from streamdata.inspection.scaling import prediction
 from streamdata.inspection.statistics import statistics
+from streamdata.inspection.world_size import prediction
 from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneRunner
 from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.source import Source
+from streamdata.support.errors import DataError
+from streamdata.support.log import warn
 
 _SAMPLED_DOCUMENTS, _SAMPLED_LANES = 4096, 8
 _USUAL_RECORD_BYTES = 4096

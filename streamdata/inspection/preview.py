@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records, Rows
-from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.insertion.overwrite import Written
-from streamdata.inspection.replaying import rows_until
+from streamdata.inspection.replay import rows_until
 from streamdata.runtime.lanes.blocks import BlockMaker, Position
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.loading.audit import describe_insertions
 from streamdata.runtime.loading.origins import with_owners
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError, did_you_mean
 
 _PADDING = 0  # as an owner; documents count from 1, and insertions from -1 down
 

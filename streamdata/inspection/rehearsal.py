@@ -5,25 +5,20 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from streamdata.core.counts import summed
-from streamdata.core.errors import ConfigError
-from streamdata.core.faults import MOST_LISTED
-from streamdata.core.log import Progress
-from streamdata.core.redaction import redact
+from streamdata.core.lane import MOST_LISTED
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.loading.stats import by_source
 from streamdata.runtime.program.length import Epochs
 from streamdata.runtime.rehearsal.bookmarks import Notes
-from streamdata.runtime.rehearsal.rehearsing import Task, rehearse
+from streamdata.runtime.rehearsal.rehearse import Task, rehearse
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import Progress
+from streamdata.support.redaction import redact
+from streamdata.support.task_pool import own_part
 
 T = TypeVar("T")
-
-
-def own_part(tasks: Sequence[T], part: int, parts: int) -> Sequence[T]:
-    if part >= parts:
-        raise ConfigError(f"--part {part} is not among {parts} part(s), which count from 0. Raise --parts.")
-    return tasks[part::parts]
 
 
 def tasks_of(run: Run, part: int, parts: int) -> Sequence[Task]:

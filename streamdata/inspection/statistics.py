@@ -15,7 +15,6 @@ from streamdata.core.chunks import Documents, Records, Rows
 from streamdata.core.counts import Count, Counts, kept, summed
 from streamdata.core.cursor import Cursor
 from streamdata.core.lane import Lane
-from streamdata.core.log import Progress
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.loading.stats import by_source
@@ -23,6 +22,7 @@ from streamdata.runtime.program import variants
 from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import Deliveries
+from streamdata.support.log import Progress
 
 
 @dataclass

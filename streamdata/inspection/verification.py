@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streamdata.core.log import Progress
 from streamdata.insertion.ledger import Ledger, read_ledger
 from streamdata.insertion.overwrite import Written
-from streamdata.inspection.replaying import Stretch, replay_all, rows_until, start_at, with_state
+from streamdata.inspection.replay import Stretch, replay_all, rows_until, start_at, with_state
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.loading.audit import AuditFile, audit_files, describe_insertions, row_hashes
 from streamdata.runtime.run import Run
+from streamdata.support.log import Progress
 
 _MOST_LISTED = 20
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from streamdata.core.chunks import Record
 from streamdata.core.dense import Dense
-from streamdata.core.errors import ConfigError, DataError, first_line
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError, DataError, first_line
 
 _ROW_GROUP_BYTES = 8 << 20
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from streamdata.core.errors import ConfigError, first_line
 from streamdata.runtime.loading.batches import document_edges
-from streamdata.runtime.loading.isolating import isolated_batch
+from streamdata.runtime.loading.isolation import isolated_batch
+from streamdata.support.errors import ConfigError, first_line
 
 _LENGTH = 8  # of each document in the trial
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

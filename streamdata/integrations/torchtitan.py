@@ -10,10 +10,10 @@ from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSe
 from torchtitan.components.data.loader import BaseDataLoader
 
 from streamdata.config import from_config
-from streamdata.core.errors import ConfigError
-from streamdata.integrations.placing import for_training
+from streamdata.integrations.ranks import for_training
 from streamdata.runtime.loading.trained_place import OptimizerSteps
 from streamdata.stream import Stream
+from streamdata.support.errors import ConfigError
 
 
 class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from streamdata.core.chunks import Chunk, Documents, Records, Rows, Tags
-from streamdata.core.errors import StateError
+from streamdata.support.errors import StateError
 
 HASHED_ROWS = 4  # of each run of rows that a lane takes at once
 _IDENTITY = ("source", "file", "unit", "record", "child", "size", "part")

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from streamdata.continuation.accounted_source import Past
+from streamdata.continuation.inherited import Continuation
+from streamdata.continuation.report import in_words, report_on, warnings_in
 from streamdata.core.chunks import Rows
 from streamdata.core.dense import Dense
 from streamdata.core.edition import EDITIONS, FIRST, PRESENT, Edition, HoldoutRule
-from streamdata.core.errors import ConfigError, DataError, StreamDataError
 from streamdata.core.keyed import make_key
-from streamdata.core.lane import Flag, Lane
-from streamdata.core.log import Notices, launched_as, logger, warn
+from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
 from streamdata.core.stage import Stage
 from streamdata.core.timeline import Timeline
@@ -23,18 +24,18 @@ from streamdata.insertion.orders import RunOrders
 from streamdata.insertion.overwrite import Written, write_insertions
 from streamdata.insertion.plan import Plan
 from streamdata.insertion.planner import make_plan
-from streamdata.runtime.continuation import Continuation
-from streamdata.runtime.continuation_report import in_words, report_on, warnings_in
-from streamdata.runtime.program.compiling import Program, RowShape, compile
+from streamdata.runtime.program.compile import Program, RowShape, compile
 from streamdata.runtime.program.fingerprint import Facts, facts_of
 from streamdata.runtime.program.length import Epochs, Steps
 from streamdata.runtime.rehearsal.bookmarks import Bookmarks
-from streamdata.runtime.rehearsal.counting import Census, take_census
-from streamdata.runtime.rehearsal.stamping import settings_key, stamped_key
+from streamdata.runtime.rehearsal.census import Census, take_census
+from streamdata.runtime.rehearsal.keys import settings_key, stamped_key
 from streamdata.sources.listing import absolute
-from streamdata.sources.source import Past
-from streamdata.transforms.function_identity import OLD_CODE_KEY
-from streamdata.transforms.holdout import leak_in
+from streamdata.support.errors import ConfigError, DataError, StreamDataError
+from streamdata.support.log import Notices, launched_as, logger, warn
+from streamdata.support.threads import Flag
+from streamdata.transforms.records.function_identity import OLD_CODE_KEY
+from streamdata.transforms.records.holdout import leak_in
 
 DEFAULT_SEED = 42
 

@@ -8,16 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from streamdata.continuation.marks import Marked, still_needed, with_marks
 from streamdata.core.chunks import TAG, Chunk, Documents, Items, Rows, Tags, join, join_tags
 from streamdata.core.counts import Count, Counts, FrozenCounts, summed
 from streamdata.core.cursor import START, Cursor, Saved
-from streamdata.core.errors import DataError
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import Indices
+from streamdata.core.reach import Reach
 from streamdata.core.stage import Stage, State
-from streamdata.core.usage import Marked, Reach, still_needed, with_marks
 from streamdata.runtime.replay_check import ReplayCheck, changed_rows_error, content_digests, origin_digest
-from streamdata.transforms.epoch import starting_at
+from streamdata.support.errors import DataError
+from streamdata.transforms.mixing.epoch import starting_at
 
 _READS_BETWEEN_TIDYING = 8
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from streamdata.core.errors import ConfigError
+from streamdata.support.errors import ConfigError
 
 MAX_PATHS = 100_000
 MAX_BRACES = 32  # pairs in one path

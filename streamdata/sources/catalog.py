@@ -10,8 +10,6 @@ from itertools import compress
 import numpy as np
 import xxhash
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.per_process import PerProcess
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.folders.partitioned import PartitionRoot, partitions_of, with_filters
@@ -20,9 +18,11 @@ from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.listing import names_below_root
+from streamdata.sources.read_ahead import Span, announce
 from streamdata.sources.schema_nulls import SchemaNulls
-from streamdata.sources.spans import Span, announce
 from streamdata.sources.stores.base import Entry, Store
+from streamdata.support.errors import ConfigError
+from streamdata.support.processes import PerProcess
 
 _OPEN_FILES = 64
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from streamdata.sources.formats.names import format_named
-from streamdata.sources.spans import SHORTEST_SPAN_BYTES, Span, announced
+from streamdata.sources.read_ahead import SHORTEST_SPAN_BYTES, Span, announced
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import DeniedError, MissingError
 

@@ -15,10 +15,10 @@ from typing import Any
 import msgspec
 import psutil
 
-from streamdata.core.background import pause
-from streamdata.core.job import default_group, job_key, job_store
 from streamdata.sources.stores.answers import Answers
 from streamdata.sources.stores.base import digest
+from streamdata.support.job_store import default_group, job_key, job_store
+from streamdata.support.threads import pause
 
 FRESH_SECONDS = 60.0  # how long a listing serves, and how long one that is under way is waited for
 _PART_BYTES = 4 << 20  # the store refuses values over 8 MiB

@@ -10,9 +10,6 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from streamdata.core.errors import ConfigError, DataError, StorageError, did_you_mean
-from streamdata.core.log import warn
-from streamdata.core.per_process import importing
 from streamdata.sources.braces import expand_braces
 from streamdata.sources.folders.folder import Files, Folder
 from streamdata.sources.folders.mixed_formats import without_notes
@@ -26,6 +23,9 @@ from streamdata.sources.stores.answers import Answers
 from streamdata.sources.stores.base import VERSION_MARK, Entry, Store
 from streamdata.sources.stores.local import BROKEN_LINK, LocalStore
 from streamdata.sources.stores.retry import DeniedError, MissingError
+from streamdata.support.errors import ConfigError, DataError, StorageError, did_you_mean
+from streamdata.support.log import warn
+from streamdata.support.processes import importing
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SAVED_DATA = re.compile(r"(^|/)(data-\d+-of-\d+|dataset)\.arrow$")
@@ -69,8 +69,8 @@ def store_for(path: str, options: SourceOptions, commits: dict[str, str], answer
             from streamdata.sources.stores.generic import FsspecStore
 
             return FsspecStore(options, path)
-        from streamdata.sources.stores.hub import HubStore
-        from streamdata.sources.stores.hub_api import HubPath
+        from streamdata.sources.hub.api import HubPath
+        from streamdata.sources.hub.store import HubStore
 
     location = HubPath.parse(path)
     store = HubStore(options, location, commits.get(location.repo), answers)

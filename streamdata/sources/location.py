@@ -8,10 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
-from streamdata.core.ahead import flat_ahead
-from streamdata.core.errors import ConfigError
-from streamdata.core.per_process import importing
-from streamdata.core.redaction import redact
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.folders.partitioned import PartitionRoot
@@ -20,6 +16,10 @@ from streamdata.sources.job_listing import answers_in_job
 from streamdata.sources.listing import Listed, absolute, expanded, list_files, scheme_of, shared_folder, store_for
 from streamdata.sources.stores.answers import Answered, Answers
 from streamdata.sources.stores.base import Store
+from streamdata.support.errors import ConfigError
+from streamdata.support.prefetch import flat_ahead
+from streamdata.support.processes import importing
+from streamdata.support.redaction import redact
 
 _LOOKUPS_AT_ONCE = 16
 # A path on disk may lead to another copy on each node, with other modification times.
@@ -115,8 +115,8 @@ class Location:
 
     def _hub_dataset(self, store: Store) -> Catalog:
         with importing.get():
-            from streamdata.sources import hub_datasets
-            from streamdata.sources.stores.hub import HubStore
+            from streamdata.sources.hub import data_set as hub_datasets
+            from streamdata.sources.hub.store import HubStore
 
         catalog, self.reading = hub_datasets.resolve(cast(HubStore, store), self._given)
         return catalog
@@ -138,7 +138,7 @@ def _root_of(path: str) -> str:
     """The part of a path that decides its store."""
     if scheme_of(path) == "hf":
         with importing.get():
-            from streamdata.sources.stores.hub_api import HubPath
+            from streamdata.sources.hub.api import HubPath
 
         return HubPath.parse(path).root
     return "" if scheme_of(path) == "file" else "/".join(path.split("/")[:3])

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
-from streamdata.core.options import TEXT_COLUMN_ADVICE, Options
-from streamdata.core.redaction import remember_secrets
 from streamdata.core.stage import Kind
+from streamdata.support.options import TEXT_COLUMN_ADVICE, Options
+from streamdata.support.redaction import remember_secrets
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "mds", "xml", "tokens"]
 ParquetFilter = tuple[str, str, Any]

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from streamdata.core.errors import ConfigError, first_line
 from streamdata.sources.options import ParquetFilter, SourceOptions
+from streamdata.support.errors import ConfigError, first_line
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?\d{1,10}", re.ASCII)

@@ -10,24 +10,22 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from streamdata.core.ahead import Ahead, flat_ahead
 from streamdata.core.chunks import TAG, Documents, Items, Records, Tags, pick_tags
 from streamdata.core.cursor import Saved, Scope
-from streamdata.core.errors import DataError, StateError
-from streamdata.core.faults import past_faults
 from streamdata.core.keyed import POINTS, draw, golden_points, make_key
-from streamdata.core.lane import Lane
+from streamdata.core.lane import Lane, past_faults
 from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
-from streamdata.core.sharing import shared
+from streamdata.core.reach import WHOLE_FILE, Stand, short_signature, visit_number
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
-from streamdata.core.usage import WHOLE_FILE, Stand, short_signature, visit_number
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
+from streamdata.sources.leftovers import IsLeft, Offer
 from streamdata.sources.location import Location
 from streamdata.sources.shares import Pieces, UnitShare
-from streamdata.sources.usage.account import IsLeft
-from streamdata.sources.usage.passages import Offer
+from streamdata.support.errors import DataError, StateError
+from streamdata.support.prefetch import Ahead, flat_ahead
+from streamdata.support.shared_work import shared
 
 # Each shuffled source has units open in every lane, so with more sources each unit may hold less.
 _SOURCES_AT_FULL_SIZE, _MOST_SHRINK = 6, 8

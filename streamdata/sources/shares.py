@@ -9,7 +9,7 @@ import numpy as np
 
 from streamdata.core.keyed import POINTS, draw, golden_points, permutation
 from streamdata.core.ragged import Indices, offsets_of
-from streamdata.core.usage import Deal
+from streamdata.core.reach import Deal
 
 # Lanes neither count nor talk, so their shares are made alike: each gets many strips from all over the source.
 _ENOUGH_SLICES, _MOST_SLICES_OF_A_FILE = 1024, 64

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -14,41 +13,14 @@ from streamdata.core.cursor import Saved, Scope
 from streamdata.core.edition import FIRST, Edition
 from streamdata.core.lane import Lane
 from streamdata.core.merge import merge
+from streamdata.core.reach import Deal, Reach
 from streamdata.core.stage import Kind, Output, Stage
-from streamdata.core.usage import Deal, Reach
-from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.formats.base import UnreadableError
+from streamdata.sources.leftovers import Offer
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.reader import Reader, stand_of
 from streamdata.sources.shares import LEAST_SLICED_BYTES, Shares, deal_for, reading_lists
-from streamdata.sources.usage.account import Account, AccountLeftovers
-from streamdata.sources.usage.history import History, Listing, Withholding
-from streamdata.sources.usage.inheritance import Bequest, Generation, Heir, account_of, bequests
-from streamdata.sources.usage.leftovers import Leftovers
-from streamdata.sources.usage.matching import same_files
-from streamdata.sources.usage.passages import Offer
-from streamdata.sources.usage.passes import Factors
-
-KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
-
-
-class Route(NamedTuple):
-    """What later stages do with a source's records, as far as the account of their use depends on it."""
-
-    factors: Factors = Factors()
-    lineage: int = 0  # a digest of the stages up to the last `flat_map`, if there is one
-    filters: tuple[int, ...] = ()  # a digest of each
-    withholding: Withholding = Withholding()
-
-
-class Past(NamedTuple):
-    """What earlier runs have used, in the form that the edition takes."""
-
-    history: History | None = None  # of this source, in edition 1
-    generations: tuple[Generation, ...] = ()  # of all earlier sources, the newest first
-    names: tuple[str, ...] = ()  # of all the present sources
-    account: Account | None = None  # as a state of this very run has it
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +32,6 @@ class Source(Stage[Items, None]):
     label: str = "source"
     number: int = 0  # among the sources of a run
     edition: Edition = FIRST
-    route: Route = Route()  # noqa: RUF009 - these are immutable
-    past: Past = Past()  # noqa: RUF009
     _deals: dict[int, Deal] = field(default_factory=dict, init=False)
 
     def in_edition(self, edition: Edition) -> "Source":
@@ -129,38 +99,10 @@ class Source(Stage[Items, None]):
         stored = getattr(data_file.may_be_parquet and data_file.schema(int(tag["unit"])), "names", ())
         return {k: v for k, v in record.items() if k not in added or v is not added[k] or k in stored}
 
-    @cached_property
-    def listing(self) -> Listing:
-        catalog = self.location.catalog
-        reading = {key: value for key, value in self.options.deciding().items() if key not in KEEP_NUMBERS}
-        names = [catalog.name(part).encode(errors="backslashreplace").decode() for part in range(len(catalog.sizes))]
-        content = {} if isinstance(catalog, FileCatalog) else {"content": self.location.identity}
-        plain = Listing(names, catalog.sizes.tolist(), reading | content)
-        history = self.past.history
-        return structs.replace(plain, known=same_files(plain, catalog, history)) if history else plain
-
-    def shares_files_with(self, history: History | None) -> bool:
-        return history is not None and max(same_files(self.listing, self.location.catalog, history)) >= 0
-
-    @cached_property
-    def bequests(self) -> list[Bequest]:
-        if history := self.past.history:
-            known = np.array(self.listing.known, dtype=np.int64)
-            return [Bequest(0, self.label, history, known, known >= 0)]
-        heir = Heir(self.label, self.route.filters, self.listing, self.location.catalog, self.past.names)
-        return bequests(self.past.generations, heir)
-
-    @cached_property
-    def account(self) -> Account | None:
-        if self.past.generations and any(bequest.taken.any() for bequest in self.bequests):
-            return account_of(self.bequests, self.location.catalog, self.route.factors, self.route.lineage)
-        return self.past.account
-
-    @cached_property
+    @property
     def leftovers(self) -> Offer | None:
-        if self.past.history:
-            return Leftovers(self.past.history, self.listing)
-        return AccountLeftovers(self.account, self.listing.sizes) if self.account else None
+        """What earlier runs have left of it; None if that is everything."""
+        return None
 
     def unused(self, tags: Tags, *, in_part: bool) -> np.ndarray:
         file, unit, level = (int(tags[name][0]) for name in ("file", "unit", "level"))
@@ -170,7 +112,7 @@ class Source(Stage[Items, None]):
         )
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
-        reach = Reach(self.number, lane.level, deal=self.deal(lane.count), lineage=self.route.lineage)
+        reach = Reach(self.number, lane.level, deal=self.deal(lane.count))
         if saved.inputs:
             stands = {int(name): stand_of(reader) for name, reader in saved.inputs.items() if not reader.ended}
             key = lane.key("units") if lane.open_units else None

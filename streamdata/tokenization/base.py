@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from streamdata.core.errors import ConfigError
 from streamdata.core.ragged import Ids, Indices, inserted, offsets_of, splice, view_of
+from streamdata.support.errors import ConfigError
 
 Span = tuple[int, int]
 

@@ -7,11 +7,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from streamdata.core.errors import ConfigError, first_line
-from streamdata.core.log import warn
+from streamdata.sources.formats.base import Reading
+from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import ConfigError, first_line
+from streamdata.support.log import warn
+from streamdata.support.options import OptionError
 from streamdata.tokenization.base import AWKWARD_TEXTS, Tokenizer
-from streamdata.tokenization.byte_tokenizer import ByteTokenizer
-from streamdata.tokenization.definition import rules_of
+from streamdata.tokenization.engines.byte_tokenizer import ByteTokenizer
+from streamdata.tokenization.engines.definition import rules_of
 
 _REMEDY = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece .model file, or 'bytes'."
 _OWN_CODE = (
@@ -46,7 +49,7 @@ def _load_named(name: str, stamp: tuple[int, ...], accelerate: bool) -> Tokenize
     if not path.exists() and (name.startswith((".", "/")) or name.endswith((".json", ".model"))):
         raise ConfigError(f"Tokenizer {name}: there is no such file or folder. {_REMEDY}")
     if path.is_file() and path.suffix.lower() != ".json":
-        from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
+        from streamdata.tokenization.engines.sentencepiece_model import SentencePieceTokenizer
 
         return SentencePieceTokenizer(path.read_bytes(), name)
     if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
@@ -99,10 +102,10 @@ def _compare_with_its_file(built: Any, tokenizer: Tokenizer, folder: Path) -> No
 
 def _adapt(given: Any, name: str, accelerate: bool, *, owned: bool) -> Tokenizer:
     if hasattr(given, "serialized_model_proto"):
-        from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
+        from streamdata.tokenization.engines.sentencepiece_model import SentencePieceTokenizer
 
         return SentencePieceTokenizer(given.serialized_model_proto(), name)
-    from streamdata.tokenization.reference import FastTokenizer, SlowTokenizer
+    from streamdata.tokenization.engines.reference import FastTokenizer, SlowTokenizer
 
     if hasattr(given, "encode_batch_fast"):
         given = _without_settings(given, lambda built: built)
@@ -125,3 +128,24 @@ def _without_settings(given: Any, backend_of: Callable[[Any], Any]) -> Any:
     backend_of(given).no_truncation()
     backend_of(given).no_padding()
     return given
+
+
+def reading_with(options: SourceOptions, tokenizer: Tokenizer | None) -> Reading:
+    boundary_id = _boundary_id(options, tokenizer) if options.format == "tokens" else None
+    if tokenizer is None:
+        return Reading(options, boundary_id=boundary_id)
+    special = tuple(tokenizer.special.items())
+    return Reading(options, tokenizer.eos_id, tokenizer.vocab_size, boundary_id, tokenizer.bos_id, special)
+
+
+def _boundary_id(options: SourceOptions, tokenizer: Tokenizer | None) -> int | None:
+    option, token = ("separator", options.separator) if options.prefix is None else ("prefix", options.prefix)
+    if token is None:
+        return None
+    token_id = token if isinstance(token, int) else tokenizer.token_id(token) if tokenizer else None
+    if token_id is not None and 0 <= token_id < (tokenizer.vocab_size if tokenizer else 1 << 31):
+        return token_id
+    if tokenizer is None:
+        raise OptionError("source", [((option,), "give the token's id, or give the source a tokenizer.")])
+    known = ", ".join(list(tokenizer.special)[:8])
+    raise OptionError("source", [((option,), f"{tokenizer.name} has no token {token!r}. Use one such as: {known}.")])

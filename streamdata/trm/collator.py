@@ -8,12 +8,12 @@ import torch
 from pydantic import Field
 from torch.utils.data import DataLoader, IterableDataset
 
-from streamdata.core.errors import ConfigError, DataError
-from streamdata.core.log import Notices, launched_as
-from streamdata.core.options import Options
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import DEFAULT_SEED
-from streamdata.tokenization.tool_conversations import LengthOptions, Truncate, kept_ranges
+from streamdata.support.errors import ConfigError, DataError
+from streamdata.support.log import Notices, launched_as
+from streamdata.support.options import Options
+from streamdata.tokenization.chat.tool_conversations import LengthOptions, Truncate, kept_ranges
 from streamdata.trm.sampler import RankSampler
 
 _SEQUENCES = ("input_ids", "attention_mask", "role_ids")

@@ -8,12 +8,12 @@ import numpy as np
 
 from streamdata.core.chunks import Record
 from streamdata.core.cursor import Cursor
-from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.keyed import draw, make_key
 from streamdata.core.ragged import offsets_of
 from streamdata.pipeline import Pipeline
 from streamdata.sources.formats.shaping import missing_column
-from streamdata.tokenization.tool_conversations import BadExampleError, parts_of
+from streamdata.support.errors import ConfigError, DataError
+from streamdata.tokenization.chat.tool_conversations import BadExampleError, parts_of
 
 SENTENCE_CHARS = 1000  # at four bytes each, still below the length at which SentencePiece leaves a sentence out
 SAMPLE_CHARS = 50_000_000

@@ -15,19 +15,19 @@ import torch
 from torch.utils.data import Dataset
 
 from streamdata.core.chunks import Record
-from streamdata.core.errors import DataError, StorageError
-from streamdata.core.log import Notices
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.json_values import decode_json
-from streamdata.tokenization.load import load_tokenizer
-from streamdata.tokenization.tool_conversations import (
+from streamdata.support.errors import DataError, StorageError
+from streamdata.support.log import Notices
+from streamdata.tokenization.chat.tool_conversations import (
     BadExampleError,
     ConversationEncoder,
     LengthOptions,
     Truncate,
     parts_of,
 )
-from streamdata.transforms.tool_calls import (
+from streamdata.tokenization.load import load_tokenizer
+from streamdata.transforms.tokens.tool_calls import (
     NO_TOOL,
     name_of,
     read_example,

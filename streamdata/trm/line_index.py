@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.chunks import Records
-from streamdata.core.errors import ConfigError, DataError
 from streamdata.core.ragged import Indices
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Reading, UnreadableError
@@ -16,6 +15,7 @@ from streamdata.sources.items import read_whole
 from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.source import Source
+from streamdata.support.errors import ConfigError, DataError
 
 _GAP_BYTES = 1 << 12  # lines that lie this close together are fetched in one read
 

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from streamdata.core.errors import ConfigError, DataError
-from streamdata.core.options import Options
-from streamdata.tokenization.sentencepiece_model import SentencePieceTokenizer
-from streamdata.tokenization.tool_conversations import (
+from streamdata.support.errors import ConfigError, DataError
+from streamdata.support.options import Options
+from streamdata.tokenization.chat.tool_conversations import (
     BadExampleError,
     Conversation,
     ConversationEncoder,
@@ -19,6 +18,7 @@ from streamdata.tokenization.tool_conversations import (
     Truncate,
     parts_of,
 )
+from streamdata.tokenization.engines.sentencepiece_model import SentencePieceTokenizer
 
 History = Sequence[Mapping[str, Any]]
 

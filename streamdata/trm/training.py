@@ -9,10 +9,10 @@ from typing import Any, Literal
 import sentencepiece
 from pydantic import Field
 
-from streamdata.core.errors import ConfigError, StorageError, first_line
-from streamdata.core.log import logger, warn
-from streamdata.core.options import Options
-from streamdata.tokenization.tool_conversations import MARKERS, RESERVED, SPECIAL_TOKENS
+from streamdata.support.errors import ConfigError, StorageError, first_line
+from streamdata.support.log import logger, warn
+from streamdata.support.options import Options
+from streamdata.tokenization.chat.tool_conversations import MARKERS, RESERVED, SPECIAL_TOKENS
 from streamdata.trm.corpus import sample_of
 
 MAX_SENTENCES = 1_000_000

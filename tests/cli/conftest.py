@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.data import write_jsonl, write_shards
+from tests.helpers.data import write_jsonl, write_shards
 
 CONTROL = """\
 sources:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.data import write_jsonl
-from tests.support.jobs import ROOT
+from tests.helpers.data import write_jsonl
+from tests.helpers.jobs import ROOT
 
 CHATS = f"""\
 sources: {{a: {{path: chats.jsonl}}, b: {{path: chats.jsonl}}}}

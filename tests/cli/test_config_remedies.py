@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import streamdata as sd
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 TOKENIZER = Path(__file__).parents[2] / "examples/data/korean_medical/tokenizer"

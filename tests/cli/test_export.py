@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
-from tests.support.data import rows_of
-from tests.support.jobs import ROOT
+from tests.helpers.data import rows_of
+from tests.helpers.jobs import ROOT
 
 
 def test_the_mixed_text_is_exported_in_stream_order(project, cli):

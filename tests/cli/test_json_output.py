@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streamdata.cli import app
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 
 TEXT = "crème 물레 🙂 \x1b"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import streamdata as sd
-from tests.support.data import rows_of, write_jsonl, write_shards
-from tests.support.jobs import ROOT, read_until, started
+from tests.helpers.data import rows_of, write_jsonl, write_shards
+from tests.helpers.jobs import ROOT, read_until, started
 
 COMMAND = [sys.executable, "-m", "streamdata"]
 

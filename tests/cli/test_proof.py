@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
-from tests.support.data import rows_of, write_jsonl
+from tests.helpers.data import rows_of, write_jsonl
 
 
 def test_plan_writes_the_ledger_without_the_corpus(project, cli):

@@ -3,8 +3,8 @@
 import pytest
 
 import streamdata as sd
-from tests.support.data import write_jsonl
-from tests.support.proxy import Proxy
+from tests.helpers.data import write_jsonl
+from tests.helpers.proxy import Proxy
 
 
 @pytest.mark.parametrize(

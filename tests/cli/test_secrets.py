@@ -8,9 +8,9 @@ import traceback
 import pytest
 
 import streamdata as sd
+from tests.helpers.proxy import Proxy, Reply
+from tests.helpers.web import FileServer
 from tests.sources.reading import put, refusal
-from tests.support.proxy import Proxy, Reply
-from tests.support.web import FileServer
 
 SECRET = "s3cr3tW0rd"
 CONFIG = (

@@ -8,8 +8,8 @@ import yaml
 
 import streamdata as sd
 from streamdata.config.schema import json_schema
-from tests.support.data import rows_of, write_jsonl, write_shards
-from tests.support.jobs import ROOT
+from tests.helpers.data import rows_of, write_jsonl, write_shards
+from tests.helpers.jobs import ROOT
 
 RUN = """\
 seed: 7

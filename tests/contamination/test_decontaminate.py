@@ -14,9 +14,9 @@ import pytest
 import xxhash
 
 import streamdata as sd
-from streamdata.transforms.contamination.hashing import SpanHashes
-from streamdata.transforms.contamination.words import Words
-from tests.support.data import batch_rows, rows_of, write_jsonl
+from streamdata.contamination.hashes import SpanHashes
+from streamdata.contamination.words import Words
+from tests.helpers.data import batch_rows, rows_of, write_jsonl
 from tests.tokenization.helpers import source_of, with_stats
 
 ITEM = "A ferry doesn't leave the well-known pier at 9 unless the café's owner has counted all twelve crates twice"
@@ -99,7 +99,7 @@ def test_verdicts_equal_a_plain_search_even_if_all_hashes_collide(tmp_path, n, c
     phrases = {"".join(item[i : i + n]) for item in items for i in range(max(1, len(item) - n + 1))}
     expected = [any("".join(t[a:b]) in phrases for b in range(len(t) + 1) for a in range(b)) for t in texts]
     hashing = (lambda _, starts, stops: np.zeros(len(starts), np.uint64)) if colliding else SpanHashes.of
-    with patch.object(SpanHashes, "of", hashing), patch("streamdata.transforms.contamination.index._WINDOW_WORDS", 7):
+    with patch.object(SpanHashes, "of", hashing), patch("streamdata.contamination.index._WINDOW_WORDS", 7):
         found = dropped(tmp_path, map(" ".join, items), list(map(" ".join, texts)), n=n, min_words=3)
     assert found == expected
     assert 0 < sum(found) < len(found)

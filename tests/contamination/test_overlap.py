@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import streamdata as sd
 from streamdata.cli import app
-from tests.support.data import byte_ids, write_jsonl
-from tests.support.jobs import finished, torchrun
+from tests.helpers.data import byte_ids, write_jsonl
+from tests.helpers.jobs import finished, torchrun
 
 ITEMS = ["No.", *(" ".join(f"{letter}{n}" for n in range(20)) for letter in "abc")]
 TEXT = ["shuffle", {"tokenize": "bytes"}]

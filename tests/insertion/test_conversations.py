@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 import streamdata as sd
-from tests.support.data import batch_rows, rows_of, sentences, write_jsonl
+from tests.helpers.data import batch_rows, rows_of, sentences, write_jsonl
 
 LENGTH, ROWS = 96, 40
 TEMPLATE = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<eos>{% endfor %}"

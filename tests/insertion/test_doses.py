@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import streamdata as sd
 from streamdata.cli import app
-from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
+from tests.helpers.data import batch_rows, rows_of, write_jsonl, write_shards
 
 ITEMS = [
     {"id": "007", "q": "Who?", "a": "Ana", "dose": 1, "split": "test"},

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamdata as sd
-from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
-from tests.support.jobs import ROOT, run_script
+from tests.helpers.data import batch_rows, rows_of, write_jsonl, write_shards
+from tests.helpers.jobs import ROOT, run_script
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 
 import streamdata as sd
 from streamdata.insertion.placement import fit_in_row
-from tests.support.data import rows_of, write_jsonl, write_shards
+from tests.helpers.data import rows_of, write_jsonl, write_shards
 
 EOS = 256
 

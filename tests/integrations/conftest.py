@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import streamdata as sd
-from tests.support.data import write_shards
+from tests.helpers.data import write_shards
 
 
 @pytest.fixture(autouse=True)

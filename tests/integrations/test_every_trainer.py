@@ -6,11 +6,11 @@ from typer.testing import CliRunner
 import streamdata as sd
 from streamdata.cli import app
 from streamdata.integrations.lightning import StreamDataModule
+from tests.helpers.data import write_jsonl
+from tests.helpers.jobs import ROOT, finished, torchrun
+from tests.helpers.training import audited_rows
 from tests.integrations.fitting import fit
 from tests.integrations.tiny import arguments, model, two_sources
-from tests.support.data import write_jsonl
-from tests.support.jobs import ROOT, finished, torchrun
-from tests.support.training import audited_rows
 
 RUN = """\
 sources: {web: {path: web}, terms: {path: terms, transforms: [multiply: 3]}}

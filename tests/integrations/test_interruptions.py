@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader
 
 import streamdata as sd
 from streamdata.integrations.lightning import StreamDataModule
+from tests.helpers.data import batch_rows, rows_of
+from tests.helpers.jobs import PATIENCE, ROOT, finished, read_until, torchrun
+from tests.helpers.training import run_in_bucket
 from tests.integrations.fitting import Interrupted, fail, fit, slurm_variables
 from tests.integrations.tiny import arguments, model, trained_rows
-from tests.support.data import batch_rows, rows_of
-from tests.support.jobs import PATIENCE, ROOT, finished, read_until, torchrun
-from tests.support.training import run_in_bucket
 
 pytestmark = pytest.mark.filterwarnings("ignore:`max_epochs` was not set")
 

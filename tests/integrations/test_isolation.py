@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 import streamdata as sd
 from streamdata.integrations.isolation import require_isolation
+from tests.helpers.data import rows_of, write_jsonl
 from tests.integrations.families import FAMILIES, small_model
 from tests.integrations.tiny import arguments, model, trained_rows
-from tests.support.data import rows_of, write_jsonl
 
 # The first three need flat batches.
 HOLD = {

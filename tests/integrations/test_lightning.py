@@ -4,10 +4,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import streamdata as sd
 from streamdata.integrations.lightning import StreamDataModule
+from tests.helpers.data import rows_of
+from tests.helpers.jobs import ROOT, finished, torchrun
+from tests.helpers.training import audited_rows
 from tests.integrations.fitting import fit
-from tests.support.data import rows_of
-from tests.support.jobs import ROOT, finished, torchrun
-from tests.support.training import audited_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:`max_epochs` was not set")
 

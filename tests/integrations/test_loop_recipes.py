@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import streamdata as sd
+from tests.helpers.jobs import ROOT
+from tests.helpers.training import losses_in
 from tests.integrations.tiny import model
-from tests.support.jobs import ROOT
-from tests.support.training import losses_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:megatron")
 

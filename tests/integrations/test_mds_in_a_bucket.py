@@ -2,10 +2,10 @@ import torch
 import transformers
 
 import streamdata as sd
+from tests.helpers.data import rows_of
+from tests.helpers.shards import write_mds
 from tests.integrations.tiny import arguments, model, trained_rows
 from tests.sources.reading import COMPRESSORS, as_jsonl, put, records
-from tests.support.data import rows_of
-from tests.support.shards import write_mds
 
 
 def test_a_model_trains_stops_and_resumes_on_an_mds_folder_in_a_bucket(tmp_path, s3):

@@ -13,9 +13,9 @@ import tests.integrations.titan  # noqa: F401
 from streamdata.integrations.lightning import StreamDataModule
 from streamdata.integrations.torchtitan import StreamDataLoader
 from streamdata.runtime import run
+from tests.helpers.data import rows_of, write_jsonl
 from tests.integrations.fitting import fit
 from tests.integrations.tiny import arguments, model, trained_rows
-from tests.support.data import rows_of, write_jsonl
 
 ROWS, SAVED_AT = 4, 2  # a step's rows, and the steps before the checkpoint
 TEMPLATE = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"

@@ -9,7 +9,7 @@ import torch
 import streamdata as sd
 import tests.integrations.titan  # noqa: F401
 from streamdata.integrations.torchtitan import StreamDataLoader
-from tests.support.data import rows_of
+from tests.helpers.data import rows_of
 
 
 def build(config, tokens=512, context=256):

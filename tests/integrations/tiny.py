@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import streamdata as sd
-from tests.support.data import write_shards
+from tests.helpers.data import write_shards
 
 
 def model():

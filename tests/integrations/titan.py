@@ -58,7 +58,7 @@ def train(stream, folder, *, rows, rows_per_step, steps, **loader_options):
     from torchtitan.trainer import Trainer
 
     from streamdata.integrations.torchtitan import StreamDataLoader
-    from tests.support.jobs import ROOT
+    from tests.helpers.jobs import ROOT
 
     attention.varlen_attn = _varlen_attention
     Decoder._apply_fsdp = _nothing  # it needs torch 2.15, so each rank keeps a whole model of its own

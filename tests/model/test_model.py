@@ -46,7 +46,7 @@ def world(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def little_reading_ahead(monkeypatch):
     """The sources are tiny, and would be gone through hundreds of times for rows that are never taken."""
-    monkeypatch.setattr("streamdata.transforms.pack.BEST_FIT_WINDOW_ROWS", BEST_FIT_ROWS)
+    monkeypatch.setattr("streamdata.transforms.rows.pack.BEST_FIT_WINDOW_ROWS", BEST_FIT_ROWS)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS", 128)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds.LANE_ROUND_ITEMS", 16)
     monkeypatch.setattr("streamdata.runtime.lanes.rounds._MOST_THREADS", 1)

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 import streamdata as sd
-from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
+from tests.helpers.data import batch_rows, rows_of, write_jsonl, write_shards
 
 
 @pytest.fixture

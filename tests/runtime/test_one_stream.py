@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamdata as sd
-from tests.support.data import batch_rows, rows_of, sentences, write_jsonl, write_shards
+from tests.helpers.data import batch_rows, rows_of, sentences, write_jsonl, write_shards
 
 STEPS, GLOBAL_BATCH = 6, 12
 BENCHMARK = Path(__file__).parents[1] / "golden" / "study" / "data" / "benchmark.jsonl"
@@ -102,7 +102,7 @@ def build(folder, recipe, lanes=None):
 def other_chunk_sizes(items):
     sizes = {
         "streamdata.core.cursor.CHUNK_ITEMS": items,
-        "streamdata.transforms.shuffle.CHUNK_ITEMS": items,
+        "streamdata.transforms.mixing.shuffle.CHUNK_ITEMS": items,
         "streamdata.sources.files.LOCAL_BLOCK_BYTES": 97 * items,
         "streamdata.core.dense._LEAST_POOLED_LENGTH": items,
         "streamdata.runtime.lanes.rounds.LANE_ROUND_TOKENS": 50 * items,

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 from tests.tokenization.chatting import assistant, user
 
 zstd = pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -146,11 +146,11 @@ def test_a_sample_is_uniform(tmp_path, kind, files):
 
 @pytest.mark.parametrize("uniform", [True, False])
 def test_a_sample_that_is_too_large_to_keep_is_the_same_and_resumes(tmp_path, monkeypatch, uniform):
-    monkeypatch.setattr("streamdata.transforms.drawing.MOST_UNIFORM_BYTES", 1 << 30 if uniform else 1)
+    monkeypatch.setattr("streamdata.transforms.mixing.draw.MOST_UNIFORM_BYTES", 1 << 30 if uniform else 1)
     source = write(tmp_path / "many", [{"id": n} for n in range(20_000)], "parquet", 3, row_group=50)
     held = column(source.sample(1000))
     assert len({n // 50 for n in held}) >= 256
-    monkeypatch.setattr("streamdata.transforms.drawing._MOST_HELD_BYTES", 1000)
+    monkeypatch.setattr("streamdata.transforms.mixing.draw._MOST_HELD_BYTES", 1000)
     loader = source.sample(1000).loader(100)
     first = [n for batch in islice(loader, 4) for n in batch["id"]]
     resumed = source.sample(1000).loader(100)

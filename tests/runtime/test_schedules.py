@@ -6,9 +6,9 @@ from itertools import islice
 import pytest
 
 import streamdata as sd
+from tests.helpers.data import batch_rows, rows_of, write_jsonl, write_shards
+from tests.helpers.records import ids_in, write_source
 from tests.runtime.test_one_stream import in_stream_order
-from tests.support.data import batch_rows, rows_of, write_jsonl, write_shards
-from tests.support.records import ids_in, write_source
 
 
 @pytest.fixture

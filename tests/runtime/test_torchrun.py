@@ -3,10 +3,10 @@ import json
 import pytest
 
 import streamdata as sd
-from tests.support.data import rows_of, write_jsonl
-from tests.support.jobs import ROOT, finished, kill, read_until, torchrun
-from tests.support.s3 import free_port
-from tests.support.training import audited_rows, losses_in, run_in_bucket
+from tests.helpers.data import rows_of, write_jsonl
+from tests.helpers.jobs import ROOT, finished, kill, read_until, torchrun
+from tests.helpers.s3 import free_port
+from tests.helpers.training import audited_rows, losses_in, run_in_bucket
 
 DDP = ROOT / "examples" / "train_ddp.py"
 COLLECTIVES = ROOT / "tests" / "runtime" / "jobs" / "collectives.py"

@@ -18,7 +18,7 @@ import pytest
 
 import streamdata as sd
 from streamdata.sources.formats.compression import zstd
-from tests.support.data import sentences
+from tests.helpers.data import sentences
 
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
 _SIZES = {

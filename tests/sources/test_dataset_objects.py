@@ -3,8 +3,8 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 import streamdata as sd
+from tests.helpers.data import byte_ids, naive_rows
 from tests.sources.reading import as_jsonl, assert_lanes_split, assert_resumes, put, read, records, refusal
-from tests.support.data import byte_ids, naive_rows
 
 ROWS = records(60)
 

@@ -12,13 +12,13 @@ from unittest import mock
 import pytest
 
 import streamdata as sd
-from tests.support.data import write_shards
-from tests.support.gcs import Gcs
-from tests.support.hub import hub, with_hub  # noqa: F401
-from tests.support.jobs import ROOT, finished, kill, run_script, started, torchrun
-from tests.support.proxy import Proxy, Reply
-from tests.support.s3 import free_port
-from tests.support.web import FileServer
+from tests.helpers.data import write_shards
+from tests.helpers.gcs import Gcs
+from tests.helpers.hub import hub, with_hub  # noqa: F401
+from tests.helpers.jobs import ROOT, finished, kill, run_script, started, torchrun
+from tests.helpers.proxy import Proxy, Reply
+from tests.helpers.s3 import free_port
+from tests.helpers.web import FileServer
 
 JOB = ROOT / "tests" / "sources" / "jobs" / "listing.py"
 BUILD = """

@@ -14,8 +14,8 @@ import pytest
 import streamdata as sd
 from streamdata.core.cursor import Cursor
 from streamdata.core.lane import Lane
+from tests.sources.formats.test_token_makers import megatron
 from tests.sources.reading import as_csv, as_jsonl, as_parquet, as_zip, plain, put, records
-from tests.sources.test_token_makers import megatron
 
 WRITERS = {
     "a.jsonl": as_jsonl,

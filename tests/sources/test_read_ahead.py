@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import streamdata as sd
-from streamdata.core.ahead import MOST_THREADS
+from streamdata.support.prefetch import MOST_THREADS
+from tests.helpers.proxy import Proxy, Reply
+from tests.helpers.web import FileServer
 from tests.sources.reading import as_jsonl, as_parquet, put
-from tests.support.proxy import Proxy, Reply
-from tests.support.web import FileServer
 
 MB = 1_000_000
 
@@ -117,8 +117,8 @@ def test_a_read_ahead_that_failed_does_not_spoil_a_later_attempt(tmp_path):
 
 
 def test_many_readers_share_one_budget(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr("streamdata.sources.spans.BUDGET_BYTES", 16 << 20)
-    monkeypatch.setattr("streamdata.core.ahead.MOST_HELD", 8)
+    monkeypatch.setattr("streamdata.sources.read_ahead.BUDGET_BYTES", 16 << 20)
+    monkeypatch.setattr("streamdata.support.prefetch.MOST_HELD", 8)
     put(tmp_path / "a.jsonl", as_jsonl(rows(12)))
     url, count = s3.upload(tmp_path), 100
     mix = sd.interleave({str(number): sd.source(url, storage_options=s3.options) for number in range(count)})

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.sources.formats.test_token_makers import llm_c
+from tests.sources.formats.test_token_shards import as_npy
 from tests.sources.reading import as_jsonl, as_parquet, as_tar, as_zip, plain, put, read, refusal
-from tests.sources.test_token_makers import llm_c
-from tests.sources.test_token_shards import as_npy
 
 ROW, LONG = {"text": "café"}, {"text": "x" * 20_000}
 LINE, IDS = as_jsonl([ROW]), np.arange(1000, 1200)

@@ -10,10 +10,10 @@ from itertools import islice
 import pytest
 
 import streamdata as sd
-from streamdata.core.sharing import shared
+from streamdata.support.shared_work import shared
+from tests.helpers.proxy import Proxy
+from tests.helpers.web import FileServer
 from tests.sources.reading import as_csv, as_jsonl, as_parquet, put
-from tests.support.proxy import Proxy
-from tests.support.web import FileServer
 
 COUNT, LANES = 4000, 8
 WRITERS = {
@@ -60,7 +60,7 @@ def test_lanes_that_fall_behind_resume_or_begin_another_pass_get_their_own_recor
         alone.setattr("streamdata.sources.reader.shared", lambda key, part, make, size_of: make())
         expected = list(stream)
     assert list(stream) == expected and {record["seen"] for record in expected} == {1}
-    monkeypatch.setattr("streamdata.core.sharing.BUDGET_BYTES", 600_000)
+    monkeypatch.setattr("streamdata.support.shared_work.BUDGET_BYTES", 600_000)
     first, second = (stream.loader(LANES, collate_fn=list) for _ in range(2))
     batches = list(islice(first, 100))
     second.load_state_dict(first.state_dict())
@@ -75,7 +75,7 @@ def test_a_damaged_file_is_an_error_and_not_an_early_end(tmp_path):
 
 
 def test_a_reader_that_stands_still_holds_up_no_other_and_costs_a_bounded_memory(monkeypatch):
-    monkeypatch.setattr("streamdata.core.sharing.BUDGET_BYTES", 1 << 20)
+    monkeypatch.setattr("streamdata.support.shared_work.BUDGET_BYTES", 1 << 20)
     made = []
 
     def make():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import streamdata as sd
 from streamdata.core.keyed import POINTS
 from streamdata.sources.shares import Shares, scatter
+from tests.helpers.data import write_shards
 from tests.sources.reading import assert_lanes_split, put, sizes
-from tests.support.data import write_shards
 
 WEIGHTS = st.integers(0, 9) | st.integers(0, 1 << 40)
 

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 import streamdata as sd
-from tests.support.data import sentences, write_jsonl
+from tests.helpers.data import sentences, write_jsonl
 
 ROOT = Path(__file__).parents[2]
 GEMMA_STYLE = ROOT / "examples/data/korean_medical/tokenizer"

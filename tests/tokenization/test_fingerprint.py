@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import streamdata as sd
 from streamdata.tokenization import load
 from streamdata.tokenization.load import load_tokenizer
-from tests.support.data import rows_of, sentences
+from tests.helpers.data import rows_of, sentences
 from tests.tokenization.helpers import GEMMA_STYLE, byte_level, source_of
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

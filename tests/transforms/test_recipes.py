@@ -13,7 +13,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import streamdata as sd
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 from tests.tokenization.helpers import GEMMA_STYLE, ROOT
 
 PRETRAIN, SFT = (ROOT / f"configs/korean_medical_{stage}.yaml" for stage in ("pretrain", "sft"))

@@ -3,7 +3,7 @@ import torch
 
 import streamdata as sd
 from streamdata.trm import TRMCollator, TRMToolCallingDataset, create_dataloader
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 from tests.trm.oracle import make_records, naive_sample, plain
 
 RECORDS = make_records(22)

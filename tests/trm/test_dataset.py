@@ -8,7 +8,7 @@ import pytest
 
 import streamdata as sd
 from streamdata.trm import TRMToolCallingDataset, create_dataloader
-from tests.support.data import write_jsonl
+from tests.helpers.data import write_jsonl
 from tests.trm.oracle import TOOLS, make_records, naive_sample, offered, plain
 
 RECORDS = make_records(60)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streamdata as sd
 from streamdata.trm import TRMTokenizer
-from tests.support.data import rows_of, sentences, write_jsonl
+from tests.helpers.data import rows_of, sentences, write_jsonl
 from tests.trm.oracle import AWKWARD, MARKERS, MODEL, SPECIAL, make_records, naive_encoding
 
 RESERVED = {"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>"}

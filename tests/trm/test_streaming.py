@@ -9,8 +9,8 @@ import sentencepiece
 
 import streamdata as sd
 from streamdata.trm import TRMCollator, TRMToolCallingDataset, create_dataloader
-from tests.support.data import write_jsonl
-from tests.support.hub import hub, with_hub  # noqa: F401
+from tests.helpers.data import write_jsonl
+from tests.helpers.hub import hub, with_hub  # noqa: F401
 from tests.trm.oracle import DATA, MODEL, ROOT, TOOLS, make_records, naive_sample, offered, plain
 
 RECORDS = make_records(70)

@@ -13,7 +13,7 @@ import sentencepiece
 import streamdata as sd
 from streamdata.trm import TRMTokenizer
 from streamdata.trm.training import train_tokenizer
-from tests.support.data import sentences, write_jsonl
+from tests.helpers.data import sentences, write_jsonl
 from tests.trm.oracle import AWKWARD, DATA, SPECIAL
 
 TEXTS = sentences(200)

@@ -9,15 +9,14 @@ import numpy as np
 
 from streamdata.core.chunks import Chunk, Rows, join
 from streamdata.core.counts import Counts, summed
-from streamdata.core.lane import Flag
 from streamdata.core.ragged import Indices
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.epochs import EpochSpan
-from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.sharding import Shard, blanked
 from streamdata.runtime.lanes.spans import LaneSpan, SpanState, SpanTrail
-from streamdata.runtime.lanes.tails import blanked
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import Deliveries, as_dropped
+from streamdata.support.threads import Flag
 
 
 class Block(NamedTuple):

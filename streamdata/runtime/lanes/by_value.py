@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
-from streamdata.core.errors import first_line
+from streamdata.support.errors import first_line
 
 T = TypeVar("T")
 

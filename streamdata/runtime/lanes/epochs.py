@@ -8,13 +8,13 @@ from msgspec import structs
 
 from streamdata.core.chunks import Chunk, join
 from streamdata.core.counts import Counts, summed
-from streamdata.core.errors import DataError
-from streamdata.core.lane import Flag
 from streamdata.core.ragged import Indices, offsets_of
+from streamdata.runtime.lanes.sharding import blanked
 from streamdata.runtime.lanes.spans import Piece, SpanState, SpanTrail, less_shared, negative
-from streamdata.runtime.lanes.tails import blanked
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import as_dropped
+from streamdata.support.errors import DataError
+from streamdata.support.threads import Flag
 
 
 def in_proportion(lengths: Indices, first: int, stop: int) -> tuple[Indices, Indices]:

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from streamdata.core.background import Prefetch
-from streamdata.core.errors import ConfigError, StateError, first_line
-from streamdata.core.job import default_group, job_key
-from streamdata.core.processes import portable
 from streamdata.runtime.lanes.blocks import Round
 from streamdata.runtime.lanes.rounds import Job
 from streamdata.runtime.lanes.sharding import Shard
+from streamdata.support.errors import ConfigError, StateError, first_line
+from streamdata.support.job_store import default_group, job_key
+from streamdata.support.processes import portable
+from streamdata.support.threads import Prefetch
 
 _TIMEOUT = timedelta(minutes=30)  # as torch's own; it matters only if a whole node vanishes, or a rank never iterates
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import zip_longest
 
-from streamdata.core.log import progress_bar
 from streamdata.runtime.lanes.blocks import Block, BlockMaker, Position
 from streamdata.runtime.lanes.rounds import on_threads
 from streamdata.runtime.run import Run
+from streamdata.support.log import progress_bar
 
 
 def replay(run: Run, lanes: list[int], known: Sequence[Position], row: int) -> Position:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from streamdata.core.background import Prefetch, available_cores
 from streamdata.runtime.lanes.blocks import BlockMaker, Position, Round
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import Run
+from streamdata.support.threads import Prefetch, available_cores
 
 # The size of a round sets the overhead and the memory, never the order.
 LANE_ROUND_TOKENS = 1 << 18

@@ -3,12 +3,23 @@
 import math
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.options import Options
+from streamdata.core.chunks import Chunk, Documents, Rows, join
+from streamdata.runtime.program.compile import Program
 from streamdata.runtime.program.length import Tail
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError
+from streamdata.support.options import Options
+
+
+def blanked(chunk: Chunk, program: Program) -> Chunk:
+    """As many rows, with nothing to learn from."""
+    if isinstance(chunk, Documents):
+        return join([program.root.collator.blank(chunk, program.padding_id).retag(source=-1)] * len(chunk))
+    assert isinstance(chunk, Rows)
+    return Rows(chunk.pieces.slice(0, 0), np.zeros(len(chunk) + 1, np.int64))
 
 
 class Shard(Options):

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from streamdata.continuation.marks import without_marks
 from streamdata.core.chunks import Chunk
 from streamdata.core.counts import Counts, FrozenCounts, summed
 from streamdata.core.cursor import START
-from streamdata.core.errors import StateError
-from streamdata.core.lane import Flag
 from streamdata.core.stage import State
-from streamdata.core.usage import without_marks
-from streamdata.runtime.rehearsal.rehearsing import first_state
+from streamdata.runtime.rehearsal.rehearse import first_state
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneRunner, LaneState, Trail, as_dropped
+from streamdata.support.errors import StateError
+from streamdata.support.threads import Flag
 
 
 class SpanState(State, frozen=True):

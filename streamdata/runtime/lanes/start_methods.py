@@ -15,10 +15,10 @@ from importlib.machinery import ModuleSpec
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from streamdata.core.errors import ConfigError, first_line
-from streamdata.core.per_process import PerProcess
 from streamdata.runtime.lanes.by_value import ByValue, Pickled
 from streamdata.runtime.lanes.rounds import Job
+from streamdata.support.errors import ConfigError, first_line
+from streamdata.support.processes import PerProcess
 
 _GUARD = re.compile(r"""^if __name__ ?== ?["']__main__["']""", re.MULTILINE)
 _starting = PerProcess(threading.Lock)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import launched_as, warn
 from streamdata.runtime.loading.trained_place import OptimizerSteps
-from streamdata.runtime.states.continuing import read_state
 from streamdata.runtime.states.format import STATE_FILE
+from streamdata.runtime.states.read_use import read_state
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import launched_as, warn
 
 if TYPE_CHECKING:
     from streamdata.runtime.loading.loader import Loader

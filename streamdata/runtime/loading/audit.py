@@ -12,10 +12,10 @@ import numpy as np
 import xxhash
 
 from streamdata.core.dense import Dense
-from streamdata.core.errors import ConfigError, DataError, StorageError
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import Run
+from streamdata.support.errors import ConfigError, DataError, StorageError
 
 FORMAT_VERSION = 2
 

@@ -12,10 +12,10 @@ from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.rounds import Job, threaded_rounds
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.lanes.workers import worker_rounds
-from streamdata.runtime.loading.bookmarking import BookmarkKeeper
 from streamdata.runtime.loading.origins import with_source_ids
+from streamdata.runtime.loading.passed_places import BookmarkKeeper
 from streamdata.runtime.program.length import Steps
-from streamdata.runtime.rehearsal.rehearsing import first_state
+from streamdata.runtime.rehearsal.rehearse import first_state
 from streamdata.runtime.run import Run
 
 

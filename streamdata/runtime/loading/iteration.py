@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import Notices
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.sharding import Shard, warn_of_repeated_work
 from streamdata.runtime.loading.accelerate_support import Caller
 from streamdata.runtime.loading.batches import Batch, as_items, rows_at_once
 from streamdata.runtime.loading.feed import Supply, open_feed
-from streamdata.runtime.loading.isolating import isolated_row
+from streamdata.runtime.loading.isolation import isolated_row
 from streamdata.runtime.run import Run
-from streamdata.runtime.states import resuming
+from streamdata.runtime.states import resume as resuming
 from streamdata.runtime.states.format import StateDict
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import Notices
 
 _notices = Notices()
 

@@ -11,27 +11,26 @@ import torch
 import torch.distributed as dist
 from pydantic import Field
 
-from streamdata.core.background import Prefetch
-from streamdata.core.errors import ConfigError, StateError
-from streamdata.core.options import Options
 from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.relay import check_group
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard, check_batch, warn_of_repeated_work
 from streamdata.runtime.loading.accelerate_support import PreparableLoader
 from streamdata.runtime.loading.audit import AuditLog
-from streamdata.runtime.loading.ended_epoch import has_ended, marked_as_ended
+from streamdata.runtime.loading.epoch_number import SharedEpoch, has_ended, marked_as_ended
 from streamdata.runtime.loading.feed import Supply, open_feed
-from streamdata.runtime.loading.isolating import isolated_batch
+from streamdata.runtime.loading.isolation import isolated_batch
 from streamdata.runtime.loading.origins import documents_in, source_names
-from streamdata.runtime.loading.preparing import LoaderOptions, prepared
-from streamdata.runtime.loading.shared_epoch import SharedEpoch
+from streamdata.runtime.loading.prefetch import LoaderOptions, prepared
 from streamdata.runtime.loading.stats import SourceStats, by_source
 from streamdata.runtime.loading.trained_place import OptimizerSteps, TrainedPlace
 from streamdata.runtime.run import Run
-from streamdata.runtime.states import resuming
+from streamdata.runtime.states import resume as resuming
 from streamdata.runtime.states.format import StateDict
-from streamdata.runtime.states.gathering import gathered
+from streamdata.runtime.states.gather import gathered
+from streamdata.support.errors import ConfigError, StateError
+from streamdata.support.options import Options
+from streamdata.support.threads import Prefetch
 
 _GROUPS_AHEAD = 2
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from streamdata.core.stage import Stage
-from streamdata.runtime.program.compiling import Program
-from streamdata.transforms.function_identity import LOGIC_KEY
+from streamdata.runtime.program.compile import Program
+from streamdata.transforms.records.function_identity import LOGIC_KEY
 
 Facts = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from streamdata.core.options import Options
+from streamdata.support.options import Options
 
 Tail = Literal["repeat", "pad", "drop"]
 Step = Annotated[int, Field(ge=0)]

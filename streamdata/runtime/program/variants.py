@@ -6,19 +6,19 @@ import numpy as np
 
 from streamdata.core.chunks import Documents, Records
 from streamdata.core.cursor import Scope
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import warn
 from streamdata.core.stage import Stage
 from streamdata.sources.source import Source
-from streamdata.transforms.fit import Fit
-from streamdata.transforms.holdout import Holdout
-from streamdata.transforms.interleave import Interleave
-from streamdata.transforms.multiply import Multiply
-from streamdata.transforms.pack import MakeRows, Pack
-from streamdata.transforms.shuffle import Shuffle, ShuffleOptions
-from streamdata.transforms.take import Take
-from streamdata.transforms.tokenize import Encode, Tokenize
-from streamdata.transforms.weighted import Weighted
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import warn
+from streamdata.transforms.mixing.interleave import Interleave
+from streamdata.transforms.mixing.multiply import Multiply
+from streamdata.transforms.mixing.shuffle import Shuffle, ShuffleOptions
+from streamdata.transforms.mixing.take import Take
+from streamdata.transforms.mixing.weighted import Weighted
+from streamdata.transforms.records.holdout import Holdout
+from streamdata.transforms.rows.fit import Fit
+from streamdata.transforms.rows.pack import MakeRows, Pack
+from streamdata.transforms.tokens.tokenize import Encode, Tokenize
 
 
 def withheld(root: Stage, wanted: list[bool]) -> Stage | None:

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 
 from streamdata.core.counts import FrozenCounts
-from streamdata.core.errors import ConfigError, StateError
-from streamdata.core.faults import BadData
-from streamdata.core.log import Notices
-from streamdata.core.whole_files import whole_file, why_unwritable
+from streamdata.core.lane import BadData
 from streamdata.runtime.runner import LaneState
 from streamdata.sources.listing import scheme_of
 from streamdata.sources.stores.retry import redact
+from streamdata.support.errors import ConfigError, StateError
+from streamdata.support.log import Notices
+from streamdata.support.whole_files import whole_file, why_unwritable
 
 FORMAT_VERSION = 2
 _MOST_PLACES, _LEAST_PLACES = 1000, 32  # in a lane

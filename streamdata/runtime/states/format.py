@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import msgspec
 import xxhash
 
-from streamdata.core.errors import StateError
 from streamdata.runtime.program.fingerprint import differences
+from streamdata.support.errors import StateError
 
 FORMAT_VERSION = 3
 STATE_FILE = "streamdata_state.json"  # in a Trainer's checkpoint

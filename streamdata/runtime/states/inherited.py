@@ -5,12 +5,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from streamdata.continuation.history import History, Listing, Withholding
+from streamdata.continuation.inherited import Inherited, least_withheld
 from streamdata.core.timeline import Timeline
 from streamdata.insertion.orders import RunOrders
-from streamdata.runtime.continuation import Inherited, least_withheld
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.format import packed, unpacked
-from streamdata.sources.usage.history import History, Listing, Withholding
 
 _NO_INSERTIONS = "0 insertion(s)"
 

@@ -7,9 +7,9 @@ from typing import Any
 from datasets.utils.metadata import MetadataConfigs
 from huggingface_hub import DatasetCardData
 
-from streamdata.core.errors import ConfigError, did_you_mean
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import ConfigError, did_you_mean
 
 # For each builder of `datasets` that has a reader here: which of its settings become which of our options.
 _TRANSLATED = {

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.errors import ConfigError
-from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile
 from streamdata.sources.folders.folder import Files, Folder
 from streamdata.sources.formats.base import Need, Reading, UnreadableError
 from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import COMPRESSED, format_named
 from streamdata.sources.formats.shaping import shape
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import warn
 
 _FILES_SAMPLED = 4  # of each format
 _PREFERRED = ("csv", "json", "arrow", "parquet")  # by `datasets` among equally many files, the last most

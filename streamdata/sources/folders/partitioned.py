@@ -5,13 +5,13 @@ from contextlib import suppress
 from itertools import compress
 from typing import NamedTuple
 
-from streamdata.core.errors import ConfigError
 from streamdata.sources.files import OpenFile
 from streamdata.sources.formats.base import Reading, UnreadableError
 from streamdata.sources.formats.detect import open_data_file
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.partitions import Filters, Partition, filter_partitions, filters_of, partition_values
 from streamdata.sources.stores.base import Entry, Store
+from streamdata.support.errors import ConfigError
 
 
 class PartitionRoot(NamedTuple):

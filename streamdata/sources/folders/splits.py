@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from streamdata.core.errors import ConfigError, StreamDataError, did_you_mean, first_line
-from streamdata.core.log import warn
-from streamdata.core.per_process import importing
 from streamdata.sources.folders.folder import Folder
 from streamdata.sources.formats.encodings import encoding_of
 from streamdata.sources.formats.names import format_named
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.partitions import written_in
 from streamdata.sources.stores.retry import MissingError
+from streamdata.support.errors import ConfigError, StreamDataError, did_you_mean, first_line
+from streamdata.support.log import warn
+from streamdata.support.processes import importing
 
 ALL = "all"  # in place of a split, as in `datasets`
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from streamdata.core.errors import DataError, first_line
 from streamdata.sources.folders.folder import Files, Folder
 from streamdata.sources.partitions import written_in
 from streamdata.sources.stores.retry import DeniedError, MissingError
+from streamdata.support.errors import DataError, first_line
 
 _LOG = "_delta_log/"
 _IN_A_LOG = re.compile(rf"(|.*/){_LOG}")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.base import Decoded, Fault, UnreadableError
 from streamdata.sources.formats.token_records import token_columns
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import first_line
 
 _JSON_TYPE = "arrow.json"
 

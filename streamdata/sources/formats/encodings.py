@@ -52,3 +52,11 @@ def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     except UnicodeError as error:
         remedy = f"Set the source's encoding to {encoding}-le or {encoding}-be."
         raise UnreadableError(f"its byte order is unknown ({error}). {remedy}") from None
+
+
+SURROGATE_ERRORS = (UnicodeError, TypeError, RuntimeError)  # each library's way of refusing one
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def mend_surrogates(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from streamdata.core.surrogates import mend_surrogates
 from streamdata.sources.formats.base import BARE_VALUE, Decoded, Fault
+from streamdata.sources.formats.encodings import mend_surrogates
 
 MAX_NESTING = 200
 

@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamdata.core.errors import first_line
 from streamdata.sources.formats.base import Decoded, Fault, Need, UnreadableError
 from streamdata.sources.formats.content import Content, Forward
 from streamdata.sources.formats.json_values import decode_json_value
 from streamdata.sources.formats.sample_tables import Decoder, Layout, damaged, offsets_in, table_bytes
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import first_line
 
 _ARRAY_TYPES = {
     bits + kind: np.dtype(f"<{letter}{bits // 8}")

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamdata.core.errors import first_line
 from streamdata.core.ragged import Indices
 from streamdata.sources.formats.arrow_rows import concatenated, decode_rows, needed_columns, reporting
 from streamdata.sources.formats.arrow_sizes import MOST_ROWS, small_slices
@@ -28,6 +27,7 @@ from streamdata.sources.formats.content import Opener, releasing
 from streamdata.sources.formats.parquet_ranges import ONE_REQUEST_BYTES, bytes_in, chunks_of, extent_of, fetching
 from streamdata.sources.formats.parquet_types import missed_types, with_types
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import first_line
 
 _BUFFER_BYTES = 1 << 20  # without one, Arrow holds a row group's whole columns
 _ROWS_AT_ONCE = 16  # each may be a copy of a large value that the file holds once

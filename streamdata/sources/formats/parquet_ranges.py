@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from streamdata.sources.spans import LARGEST_WINDOW_BYTES
+from streamdata.sources.read_ahead import LARGEST_WINDOW_BYTES
 
 ONE_REQUEST_BYTES = 4 << 20
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import msgspec
 
-from streamdata.core.errors import DataError
 from streamdata.sources.formats.names import SHARD_INDEX
 from streamdata.sources.formats.sidecars import is_indexed_shard
 from streamdata.sources.stores.base import Entry, Store
+from streamdata.support.errors import DataError
 
 
 class _File(msgspec.Struct):

@@ -9,13 +9,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from streamdata.core.log import warn
 from streamdata.sources.formats.base import Need, Parcel, UnreadableError
 from streamdata.sources.formats.content import Content, releasing, take
 from streamdata.sources.formats.members import FormatCheck, ReadContent, matching, no_member_matches
 from streamdata.sources.formats.names import SHARD_INDEX, format_named, holds_many_records
 from streamdata.sources.formats.tar_members import TarMember, tar_members
 from streamdata.sources.options import SourceOptions
+from streamdata.support.log import warn
 
 _SEEN_AHEAD_BYTES = 1 << 18
 _PLACES = 1 << 36  # of each member; what a place has beyond that is the member's number

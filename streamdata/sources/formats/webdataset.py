@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from datasets.packaged_modules.webdataset.webdataset import WebDataset
 
-from streamdata.core.errors import first_line
 from streamdata.sources.formats.base import Decoded, Fault, Found, Need, Parcel, UnreadableError, in_parcels, too_large
 from streamdata.sources.formats.compression import compression_of, decompress
 from streamdata.sources.formats.content import Content, Forward
@@ -19,6 +18,7 @@ from streamdata.sources.formats.json_values import decode_json_value
 from streamdata.sources.formats.names import COMPRESSED, holds_many_records
 from streamdata.sources.formats.tar_members import HEADER_BYTES, tar_members
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import first_line
 
 _UNNAMED = Fault("invalid_member", "each member of a record needs an extension of its own. Rename it.")
 

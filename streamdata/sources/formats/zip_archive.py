@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from streamdata.core.log import warn
 from streamdata.sources.files import OpenFile, Seekable
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.compression import check_expansion, decompress
@@ -17,6 +16,7 @@ from streamdata.sources.formats.members import FormatCheck, ReadContent, matchin
 from streamdata.sources.formats.names import format_named, is_clutter, mixed_formats
 from streamdata.sources.formats.sidecars import sidecars_among
 from streamdata.sources.options import SourceOptions
+from streamdata.support.log import warn
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _CODECS = {0: None, 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd", 95: "xz"}

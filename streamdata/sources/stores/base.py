@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from streamdata.core.per_process import PerProcess
-from streamdata.core.redaction import redact
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.retry import Backoff, LapsedError, TransientError
+from streamdata.support.processes import PerProcess
+from streamdata.support.redaction import redact
 
 MAX_REQUESTS = 48  # at once, in each process
 VERSION_MARK = "?versionId="  # after the key in an S3 address

@@ -6,11 +6,11 @@ from typing import Any
 
 import aiohttp
 
-from streamdata.core.errors import StorageError
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, shared_client
 from streamdata.sources.stores.generic import FsspecStore
 from streamdata.sources.stores.retry import DeniedError, LapsedError, MissingError, replaced
+from streamdata.support.errors import StorageError
 
 _ACCESS_REMEDY = "Check the Google credentials and their roles; for a public bucket set storage_options: {token: anon}."
 

@@ -5,9 +5,6 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from streamdata.core.errors import ConfigError, first_line
-from streamdata.core.per_process import PerProcess, importing
-from streamdata.core.redaction import MASK, secrets_in
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import (
@@ -18,6 +15,9 @@ from streamdata.sources.stores.retry import (
     replaced,
     retrying,
 )
+from streamdata.support.errors import ConfigError, first_line
+from streamdata.support.processes import PerProcess, importing
+from streamdata.support.redaction import MASK, secrets_in
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from urllib.parse import unquote
 import requests
 import urllib3
 
-from streamdata.core.errors import StorageError
-from streamdata.core.per_process import PerProcess
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import MAX_REQUESTS, Entry, Store
 from streamdata.sources.stores.retry import TransientError, failure_for, replaced, retrying
+from streamdata.support.errors import StorageError
+from streamdata.support.processes import PerProcess
 
 _LARGEST_WITHOUT_RANGES = 64 << 20  # each read of such a file starts at its first byte
 _PIECE_BYTES = 1 << 20

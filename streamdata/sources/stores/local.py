@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from streamdata.core.errors import StorageError
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import DeniedError, MissingError, TransientError, replaced, retrying
+from streamdata.support.errors import StorageError
 
 T = TypeVar("T")
 

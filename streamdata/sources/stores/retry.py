@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
-from streamdata.core.background import pause
-from streamdata.core.errors import StorageError
-from streamdata.core.log import logger
-from streamdata.core.redaction import redact as redact
 from streamdata.sources.options import SourceOptions
+from streamdata.support.errors import StorageError
+from streamdata.support.log import logger
+from streamdata.support.redaction import redact as redact
+from streamdata.support.threads import pause
 
 T = TypeVar("T")
 

@@ -14,7 +14,6 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 from fsspec.asyn import sync
 
-from streamdata.core.errors import ConfigError, StorageError, first_line
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.base import MAX_REQUESTS, VERSION_MARK, Entry, Store, shared_client
 from streamdata.sources.stores.retry import (
@@ -26,6 +25,7 @@ from streamdata.sources.stores.retry import (
     replaced,
     retrying,
 )
+from streamdata.support.errors import ConfigError, StorageError, first_line
 
 _SERVICE_MODELS = create_loader()  # shared, as parsing them is most of the cost of a client
 _ACCESS_REMEDY = "Check the AWS credentials and bucket policy; for a public bucket set storage_options: {anon: true}."

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import streamdata as sd
-from tests.support.pairs import DPO, chat_tokenizer, trainer_of
+from tests.helpers.pairs import DPO, chat_tokenizer, trainer_of
 
 folder, tokenizer = Path(sys.argv[1]), chat_tokenizer()
 stream = sd.source(folder / "pairs.jsonl").preferences(tokenizer)

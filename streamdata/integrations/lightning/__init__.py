@@ -1,0 +1,5 @@
+"""Lightning on streams."""
+
+from streamdata.integrations.lightning.data_module import StreamDataModule
+
+__all__ = ["StreamDataModule"]

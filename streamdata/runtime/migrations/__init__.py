@@ -1,0 +1,1 @@
+"""Reads the states that earlier releases stored."""

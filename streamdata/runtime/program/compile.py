@@ -1,0 +1,139 @@
+"""`compile`: the tree that runs, and all that later code needs to know about it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Literal, NamedTuple
+
+from streamdata.continuation.accounted_source import AccountedSource, Past
+from streamdata.continuation.routes import with_routes
+from streamdata.core.chunks import Rows
+from streamdata.core.dense import Dense
+from streamdata.core.edition import Edition
+from streamdata.core.stage import Stage
+from streamdata.core.timeline import Timeline
+from streamdata.runtime.program import rewrite as rewriting
+from streamdata.runtime.program.length import Epochs, Steps
+from streamdata.sources.source import Source
+from streamdata.support.errors import ConfigError
+from streamdata.tokenization.base import Tokenizer
+from streamdata.transforms.mixing.interleave import Interleave
+from streamdata.transforms.mixing.mix import tokenizers_in
+from streamdata.transforms.mixing.weighted import Clock, Weighted
+from streamdata.transforms.rows.pack import BEST_FIT_WINDOW_ROWS, BestFit, MakeRows, Pack, Pad
+
+
+class RowShape(NamedTuple):
+    length: int
+    strategy: Literal["concat", "best_fit", "pad"]
+    isolate: bool
+    padding_id: int
+
+    @property
+    def rows_ahead(self) -> int:
+        """How many rows' documents a lane may have drawn beyond those that it has given."""
+        return BEST_FIT_WINDOW_ROWS if self.strategy == "best_fit" else 0
+
+    def padded(self, rows: Rows) -> Dense:
+        return Dense.of(rows, self.length, self.padding_id, isolate=self.isolate)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    root: Stage
+    sources: list[AccountedSource]  # by their numbers, in the order in which the user's tree has them
+    tokenizer: Tokenizer | None
+    rows: RowShape | None
+    timeline: Timeline
+    mix: Weighted | None  # in the user's tree, the one that feeds the rows directly, and so can follow a schedule
+
+    @property
+    def epochs_go_on(self) -> bool:
+        """Whether each epoch begins where the one before it ended."""
+        return rewriting.goes_on_over_epochs(self.root)
+
+    @property
+    def padding_id(self) -> int:
+        return self.tokenizer.padding_id if self.tokenizer else 0
+
+
+def compile(
+    root: Stage,
+    length: Steps | Epochs | None,
+    edition: Edition,
+    past_of: Callable[[str], Past],
+    origin: tuple[int, int] | None,
+) -> Program:
+    """Under `epochs` the timeline has no end yet, as that takes a count."""
+    tokenizer = next(iter(tokenizers_in(root)), None)
+    rows = _shape_of(root, tokenizer.padding_id if tokenizer else 0)
+    timeline = Timeline(rows.length if rows else 1)
+    mix = rewriting.outermost_mix(root) if isinstance(length, Steps) else None
+    if length:
+        timeline = Timeline(timeline.row_length, length.lanes, length.batch_sizes, length.step_offset, origin=origin)
+    if isinstance(length, Steps):
+        skips = tuple(skip for skip in sorted(length.skip.items()) if skip[0] >= length.step_offset)
+        timeline = replace(timeline, end_step=length.step_offset + length.num_steps, skips=skips)
+    if any(isinstance(s, Weighted) and s is not mix and len(s.options.phases()) > 1 for s in root.walk()):
+        raise ConfigError(
+            "interleave: a weight schedule needs steps (in YAML, training.num_steps), and belongs on the outermost "
+            "mix, with no take, sample or multiply after it."
+        )
+    if mix:
+        root = _with_clock(root, mix, clock_of(mix, rows, timeline))
+    root = _numbered(root, past_of)
+    if isinstance(length, Steps):
+        root = rewriting.for_steps(root, edition, document_rows=rows is None or rows.strategy == "pad")
+    else:
+        root = rewriting.for_one_epoch(root, edition)
+    rewriting.check_no_restart(root, edition)
+    root = with_routes(root.rewrite(rewriting.without_lone_name))
+    return Program(
+        root, [stage for stage in root.walk() if isinstance(stage, AccountedSource)], tokenizer, rows, timeline, mix
+    )
+
+
+def sources_in(root: Stage) -> list[Source]:
+    return [stage for stage in _numbered(root, lambda _: Past()).walk() if isinstance(stage, Source)]
+
+
+def _shape_of(root: Stage, padding_id: int) -> RowShape | None:
+    if not isinstance(root, MakeRows):
+        return None
+    strategy: dict[type, Literal["concat", "best_fit", "pad"]] = {Pack: "concat", BestFit: "best_fit", Pad: "pad"}
+    return RowShape(root.length, strategy[type(root)], getattr(root.options, "isolate", False), padding_id)
+
+
+def clock_of(mix: Weighted, rows: RowShape | None, timeline: Timeline) -> Clock:
+    in_tokens = rows is not None and rows.strategy != "pad"
+    starts = [timeline.lane_share(step, timeline.row_length if in_tokens else 1) for step, _ in mix.options.phases()]
+    return Clock("tokens" if in_tokens else "documents", starts)
+
+
+def _with_clock(stage: Stage, mix: Weighted, clock: Clock) -> Stage:
+    if stage is mix:
+        return replace(mix, clock=clock)
+    return stage.with_inputs(_with_clock(stage.inputs["input"], mix, clock))
+
+
+def _numbered(root: Stage, past_of: Callable[[str], Past]) -> Stage:
+    """Give each source its number, and its name in the mix; the whole path of names where two would be alike."""
+
+    def paths(stage: Stage, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        if isinstance(stage, Source):
+            yield above or (stage.label,)
+        for name, inner in stage.inputs.items():
+            yield from paths(inner, (*above, name) if isinstance(stage, Interleave) else above)
+
+    found, numbers = list(paths(root, ())), count()
+    uses = Counter(path[-1] for path in found)
+    labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
+
+    def accounted(stage: Stage) -> Stage:
+        if not isinstance(stage, Source):
+            return stage
+        label = labels[number := next(numbers)]
+        return AccountedSource.of(stage, number, label, past_of(label)._replace(names=tuple(labels)))
+
+    return root.rewrite(accounted)

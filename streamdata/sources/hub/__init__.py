@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: its repositories as a store, and its data sets as lists of files."""

@@ -1,1 +1,0 @@
-"""What an earlier run has left of a source."""

@@ -1,0 +1,1 @@
+"""The libraries that do the tokenizing, each behind the interface in `base`."""

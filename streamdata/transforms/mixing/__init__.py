@@ -1,0 +1,1 @@
+"""Transforms that decide which item comes when, and how often."""

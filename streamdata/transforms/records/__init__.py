@@ -1,0 +1,1 @@
+"""Transforms that choose or change records, before tokenizing."""

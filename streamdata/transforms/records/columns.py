@@ -1,0 +1,56 @@
+"""Reading a column of text, with a clear word on the records that lack it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from streamdata.core.chunks import Record, Records
+from streamdata.core.cursor import Scope
+from streamdata.sources.formats.encodings import mend_surrogates
+from streamdata.sources.formats.shaping import missing_column
+
+
+def with_column(later: frozenset[str] | None, *columns: str) -> frozenset[str] | None:
+    return None if later is None else later | set(columns)
+
+
+def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[str]]:
+    """The records whose `column` is text, and those texts. Any other is a bad record."""
+    texts = [record.get(column) for record in chunk.records]
+    if set(map(type, texts)) <= {str}:
+        return chunk, texts  # type: ignore[return-value]
+    for tag, record, text in zip(chunk.tags, chunk.records, texts, strict=True):
+        if column not in record:
+            scope.reject(tag, "missing_column", missing_column(column, record, _remedy(record)))
+        elif not isinstance(text, str):
+            found = "null" if text is None else f"{text!r:.60}"
+            scope.reject(tag, "not_text", f"its '{column}' is {found}, not text. Mend it, or filter it out.")
+    good = [i for i, text in enumerate(texts) if isinstance(text, str)]
+    return chunk.pick(np.array(good, dtype=np.int64)), [chunk.records[i][column] for i in good]
+
+
+def _remedy(record: Record) -> str:
+    texts = {name: value for name, value in record.items() if isinstance(value, str)}
+    longest = str(max(texts, key=lambda name: len(texts[name]), default="NAME"))
+    value = longest if longest.isidentifier() else f"record[{longest!r}]"
+    return f'Name the right one with column=, or give this source the transform format: "{{{{ {value} }}}}" first.'
+
+
+def as_written(chunk: Records, position: int, scope: Scope) -> Callable[[Any], Any]:
+    """Takes the nulls that a table's schema filled in out of any value of this record."""
+
+    def without_nulls(value: Any) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        tag = chunk.tags[position]
+        return scope.lane.origins[int(tag["source"])].as_written(tag, value)
+
+    return without_nulls
+
+
+def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[str]:
+    """Files are mended as they are read; this is for text that a function or a `datasets` object made."""
+    mended = list(map(mend_surrogates, texts))
+    scope.repair(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "lone_surrogate")
+    return mended

@@ -1,0 +1,1 @@
+"""Transforms that turn documents into rows of one length."""

@@ -1,0 +1,1 @@
+"""Transforms that turn records into documents of token ids."""
