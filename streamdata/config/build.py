@@ -178,12 +178,18 @@ def _arguments(entries: dict[str, Node], keys: KeyPath, *, paths: bool = True) -
         elif key in _NESTED and isinstance(node.value, list):
             arguments[key] = [_arguments({key: item}, keys)[key] for item in node.value]
         elif key in _PATHS:
-            paths_given = value if isinstance(value, list) else [value]
-            found = [absolute(path, node.folder) if path and isinstance(path, str) else path for path in paths_given]
-            arguments[key] = found if isinstance(value, list) else found[0]
+            arguments[key] = _from_folder(value, node.folder)
+        elif key == "attach" and isinstance(node.value, dict):
+            arguments[key] = {name: _from_folder(value[name], entry.folder) for name, entry in node.value.items()}
         elif key in _PATHS_OR_NAMES and isinstance(value, str) and _is_path(value, node.folder):
             arguments[key] = absolute(value, node.folder)
     return arguments
+
+
+def _from_folder(paths: Any, folder: str) -> Any:
+    if isinstance(paths, list):
+        return [_from_folder(path, folder) for path in paths]
+    return absolute(paths, folder) if paths and isinstance(paths, str) else paths
 
 
 def _is_path(value: str, folder: str) -> bool:

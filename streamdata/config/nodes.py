@@ -24,7 +24,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _ALWAYS_TEXT = {
     *("name", "path", "file", "config", "split", "revision", "key", "position_key", "column", "field", "records"),
     *("members", "template", "format", "content", "terms", "regex", "not_regex", "storage_options", "token"),
-    *("repetitions_key", "id_key", "bookmarks", "continue_from"),
+    *("repetitions_key", "id_key", "bookmarks", "continue_from", "attach"),
 }
 _NEVER_TEXT = {"config_kwargs", "default_block_size", "max_concurrency", "port", "timeout"}  # within storage_options
 _MARKDOWN_FENCE = re.compile(r"^(```|~~~)", re.MULTILINE)
@@ -64,7 +64,7 @@ class Node:
         """The plain value, with variables expanded. `keys` say where it stands."""
         as_text = (as_text or keys[-1] in _ALWAYS_TEXT) and keys[-1] not in _NEVER_TEXT
         if isinstance(self.value, dict):
-            inherited = as_text and "storage_options" in keys
+            inherited = as_text and ("storage_options" in keys or keys[-1] == "attach")
             return {key: node.evaluate((*keys, key), inherited) for key, node in self.value.items()}
         if isinstance(self.value, list):
             return [node.evaluate((*keys, index), as_text) for index, node in enumerate(self.value)]

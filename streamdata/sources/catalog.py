@@ -1,6 +1,7 @@
 """A source's files as listed at the start of a run, and opening them."""
 
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import xxhash
 
 from streamdata.core.ragged import Indices
+from streamdata.sources.attach.joined import JoinedFile, RecordCounts
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.folders.partitioned import PartitionRoot, partitions_of, with_filters
 from streamdata.sources.formats.base import DataFile, Reading
@@ -64,6 +66,10 @@ class Catalog(ABC):
         """Of each part, what changes when it is replaced, and in a mirror."""
         return []
 
+    def attached_identities(self) -> dict[str, str]:
+        """What a saved state must match of the files under each attached name."""
+        return {}
+
     @cached_property
     def schema_nulls(self) -> SchemaNulls:
         return SchemaNulls(self.open)
@@ -82,7 +88,9 @@ class FileCatalog(Catalog):
         partitions = partitions_of(files, reading, root) if root else None
         if partitions:
             files = list(compress(files, partitions))
-        self._files, self._reading = files, reading
+        self.files, self._reading = files, reading
+        self._attached: dict[str, list[tuple[Store, Entry]]] = {}
+        self._record_counts = PerProcess(dict[int, RecordCounts])  # kept when their file is closed
         self._partitions = list(filter(None, partitions or ()))
         self.partitioned = bool(self._partitions)
         self._names = names_below_root([store.name(entry.path) for store, entry in files])
@@ -94,6 +102,11 @@ class FileCatalog(Catalog):
         if times > 1:
             shown = next(store.show(path) for store, entry in files if entry.path == path)
             raise ConfigError(f"{shown} is listed {times} times. List it once; to repeat data, use multiply.")
+
+    def attach(self, name: str, files: list[tuple[Store, Entry]]) -> None:
+        """Gives each file its partner, before any is opened."""
+        self._attached[name] = files
+        self.remote |= files[0][0].remote and sum(entry.size for _, entry in files) > SMALL_FILE_BYTES
 
     def open(self, part: int) -> DataFile:
         """Lanes and threads that meet at one file share its head and footer."""
@@ -109,30 +122,41 @@ class FileCatalog(Catalog):
             return slot[0]
 
     def _open(self, part: int) -> DataFile:
-        file = OpenFile(*self._files[part])
-        if not self._partitions:
-            return open_data_file(file, self._reading)
-        partition = self._partitions[part]
-        data_file = open_data_file(file, with_filters(self._reading, partition.filters))
+        partition = self._partitions[part] if self._partitions else None
+        reading = with_filters(self._reading, partition.filters) if partition else self._reading
+        data_file = open_data_file(OpenFile(*self.files[part]), reading)
         data_file.partition = partition
-        return data_file
+        if not self._attached:
+            return data_file
+        attached = {name: files[part] for name, files in self._attached.items()}
+        counts = self._record_counts.get().setdefault(part, RecordCounts())
+        return JoinedFile(data_file, self.show(part), self._reading, attached, counts)
 
     def expect(self, part: int, start: float, stop: float) -> Span | None:
-        store, entry = self._files[part]
+        store, entry = self.files[part]
         # The members of an archive are read in the order of their names.
         if not store.remote or entry.size <= SMALL_FILE_BYTES or format_named(self.show(part)) == "zip":
             return None
         return announce(store, entry, round(start * entry.size), round(stop * entry.size))
 
     def show(self, part: int) -> str:
-        store, entry = self._files[part]
+        store, entry = self.files[part]
         return store.show(entry.path)
 
     def name(self, part: int) -> str:
         return self._names[part]
 
     def versions(self) -> list[str]:
-        return [entry.version for _, entry in self._files]
+        return [entry.version for files in (self.files, *self._attached.values()) for _, entry in files]
+
+    def attached_identities(self) -> dict[str, str]:
+        """Arrays of new scores have the sizes of the old, so the first bytes of one file count too."""
+        identities = {}
+        for name, files in self._attached.items():
+            sizes = np.array([entry.size for _, entry in files], dtype="<i8")
+            start = zlib.crc32(OpenFile(*files[int(sizes.argmax())]).head)
+            identities[name] = f"{sizes.sum()} bytes, sizes {zlib.crc32(sizes.tobytes()):08x}, first bytes {start:08x}"
+        return identities
 
     def identity(self) -> str:
         listing = "\n".join(f"{name}\t{size}" for name, size in zip(self._names, self.sizes.tolist(), strict=True))

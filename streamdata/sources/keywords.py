@@ -1,5 +1,6 @@
 """The options of `source`, as editors and type checkers see them. `SourceOptions` checks and describes them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -12,6 +13,7 @@ class ReadingKeywords(TypedDict, total=False):
     members: str | None
     columns: Sequence[str] | None
     filters: Sequence[Sequence[Any]] | None
+    attach: Mapping[str, str | os.PathLike[str] | Sequence[str | os.PathLike[str]]]
     sample_by: Literal["line", "paragraph", "file"]
     separator: int | str | None
     encoding: str | None

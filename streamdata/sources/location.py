@@ -4,10 +4,13 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
+from streamdata.sources.attach.pairing import File, folder_of, is_web_folder, list_attached, paired, paired_on_the_web
+from streamdata.sources.attach.rows import AttachedOptions
 from streamdata.sources.catalog import Catalog, FileCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.folders.partitioned import PartitionRoot
@@ -29,7 +32,9 @@ _ENDPOINT_VARIABLES = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3",
 
 class Location:
     def __init__(self, data: Any, reading: Reading, commits: dict[str, str] | None = None) -> None:
-        self._given = reading
+        if attach := {name: _as_paths(paths) for name, paths in sorted(reading.options.attach.items())}:
+            reading = reading._replace(options=reading.options.model_copy(update={"attach": attach}))
+        self._given, self._attached_paths = reading, attach
         self.reading = reading  # a data set's card may add to it, once listed
         self.commits = dict(commits or {})  # of the Hub repositories, once listed
         self._dataset = _as_dataset(data, reading.options.split)
@@ -57,6 +62,11 @@ class Location:
     def identity(self) -> str:
         return self.catalog.identity()
 
+    @cached_property
+    def identities(self) -> dict[str, str]:
+        attached = self.catalog.attached_identities()
+        return {"files": self.identity} | {f"attach.{name}": identity for name, identity in attached.items()}
+
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:  # Python 3.11's cached_property would list one source at a time
@@ -66,8 +76,10 @@ class Location:
     def _list(self) -> Catalog:
         if self._dataset is not None:
             indexed = hasattr(self._dataset, "__len__")
-            return TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
-        if not any(scheme_of(path) in _SAME_FOR_ALL_RANKS for path in self._paths):
+            catalog = TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
+            return self._with_attached(catalog, None, Answers())
+        paths = chain(self._paths, *self._attached_paths.values())
+        if not any(scheme_of(path) in _SAME_FOR_ALL_RANKS for path in paths):
             return self._list_files(Answers())
         options, endpoints = self.reading.options, [os.environ.get(name) for name in _ENDPOINT_VARIABLES]
         source = repr((self._paths, self.commits, options, options.storage_options, endpoints))
@@ -78,30 +90,44 @@ class Location:
     def _list_files(self, answers: Answers) -> Catalog:
         options, paths = self.reading.options, [path for given in self._paths for path in expanded(given)]
         roots = [_root_of(path) for path in paths]
-        _refuse_two_revisions(roots)
+        _refuse_two_revisions([*roots, *map(_root_of, chain(*self._attached_paths.values()))])
         stores: dict[str, Store] = {}
         for path, root in zip(paths, roots, strict=True):
             if _is_hub_dataset(path) and len(paths) > 1:
                 raise ConfigError(f"{self}: a Hub data set cannot be part of a list. Make it a source, and interleave.")
             stores[root] = stores.get(root) or store_for(path, options, self.commits, answers)
             if _is_hub_dataset(path):
-                return self._hub_dataset(stores[root])
+                return self._with_attached(self._hub_dataset(stores[root]), None, answers)
             if options.revision and scheme_of(path) != "hf":
                 raise ConfigError(f"{self}: revision belongs to hf://datasets/ORG/NAME. Remove it.")
-
-        def listed(i: int) -> Iterator[Listed]:
-            store = stores[roots[i]]
-            shared = scheme_of(roots[i]) in _SAME_FOR_ALL_RANKS - {"hf"}  # the Hub's store has the answers already
-            yield list_files(Answered(store, answers) if shared else store, paths[i])
-
-        # Each URL costs a round trip, except on the Hub, where a folder is listed once.
-        slow = len(roots) > 1 and all(scheme_of(root) not in {"file", "hf"} for root in stores)
-        listings = list(flat_ahead(listed, range(len(roots)), _LOOKUPS_AT_ONCE * slow))
+        listings = _listings(list_files, paths, [stores[root] for root in roots], answers)
         self._apply_cards(listings)
         files = [(stores[root], entry) for root, one in zip(roots, listings, strict=True) for entry in one.files]
         top = shared_folder([listing.folder for listing in listings])
         text_columns = {name for listing in listings for name in listing.text_columns}
-        return FileCatalog(files, self.reading, PartitionRoot(top, text_columns))
+        return self._with_attached(FileCatalog(files, self.reading, PartitionRoot(top, text_columns)), top, answers)
+
+    def _with_attached(self, catalog: Catalog, top: str | None, answers: Answers) -> Catalog:
+        for name, given in self._attached_paths.items():
+            if not isinstance(catalog, FileCatalog):
+                raise ConfigError(f"{self}: attach pairs files, and this source has none. Add the column with map.")
+            paths = [path for pattern in given for path in expanded(pattern)]
+            catalog.attach(name, self._partners(name, paths, catalog.files, top or folder_of(catalog.files), answers))
+        return catalog
+
+    def _partners(self, name: str, paths: list[str], files: list[File], top: str, answers: Answers) -> list[File]:
+        options, roots = AttachedOptions(**self.reading.options.access()), [_root_of(path) for path in paths]
+        examples = dict(zip(roots, paths, strict=True))
+        by_root = {root: store_for(path, options, self.commits, answers) for root, path in examples.items()}
+        stores = [by_root[root] for root in roots]
+        if len(paths) == 1 and is_web_folder(paths[0]):
+            entries = paired_on_the_web(name, files, top, Answered(stores[0], answers), paths[0])
+            return [(stores[0], entry) for entry in entries]
+        listings = _listings(list_attached, paths, stores, answers)
+        offered = [(store, entry) for store, listed in zip(stores, listings, strict=True) for entry in listed.files]
+        if len(files) == len(offered) == 1 and paths == [offered[0][1].path]:
+            return offered  # one file for one file, whatever their names
+        return paired(name, files, top, offered, shared_folder([listing.folder for listing in listings]))
 
     def _apply_cards(self, listings: list[Listed]) -> None:
         if any(listing.card_options != listings[0].card_options for listing in listings):
@@ -122,12 +148,27 @@ class Location:
         return catalog
 
 
+def _listings(
+    list_one: Callable[[Store, str], Listed], paths: list[str], stores: list[Store], answers: Answers
+) -> list[Listed]:
+    def listed(i: int) -> Iterator[Listed]:
+        shared = scheme_of(paths[i]) in _SAME_FOR_ALL_RANKS - {"hf"}  # the Hub's store has the answers already
+        yield list_one(Answered(stores[i], answers) if shared else stores[i], paths[i])
+
+    # Each URL costs a round trip, except on the Hub, where a folder is listed once.
+    slow = len(paths) > 1 and all(scheme_of(path) not in {"file", "hf"} for path in paths)
+    return list(flat_ahead(listed, range(len(paths)), _LOOKUPS_AT_ONCE * slow))
+
+
 def _refuse_two_revisions(roots: list[str]) -> None:
     """A state keeps one commit for each repository of a source."""
     seen: dict[str, str] = {}
     for root in roots:
         if root.startswith("hf://") and (first := seen.setdefault(root.partition("@")[0], root)) != root:
-            raise ConfigError(f"{first} and {root} are in one list. Make each revision a source, and interleave.")
+            raise ConfigError(
+                f"{first} and {root} are in one source. Make each revision a source, and interleave; "
+                "attached files take the revision of their source."
+            )
 
 
 def _is_hub_dataset(path: str) -> bool:

@@ -1,6 +1,7 @@
 """The options of `source`."""
 
 import codecs
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,6 +13,8 @@ from streamdata.support.redaction import remember_secrets
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "mds", "xml", "tokens"]
 ParquetFilter = tuple[str, str, Any]
+_Path = Annotated[str, Field(min_length=1)]
+AttachedPaths = _Path | Annotated[list[_Path], Field(min_length=1)]
 
 # These change how the bytes are fetched or when a run gives up, never which records come.
 _ACCESS_ONLY = {"storage_options", "token", "patience", "timeout", "max_errors", "max_record_bytes", "max_expansion"}
@@ -27,6 +30,9 @@ class SourceOptions(Options):
     columns: list[str] | None = Field(None, min_length=1, description="Keep only these columns.")
     filters: list[ParquetFilter] | list[list[ParquetFilter]] | None = Field(
         None, description="Partitions and Parquet rows to keep, in pyarrow's form. The rest is not fetched."
+    )
+    attach: dict[Annotated[str, Field(min_length=1)], AttachedPaths] = Field(
+        {}, description="For each name, a folder whose files hold a row for each record of the file of the same path."
     )
     sample_by: Literal["line", "paragraph", "file"] = Field("line", description="What a record of plain text is.")
     separator: StrictInt | str | None = Field(
@@ -55,6 +61,14 @@ class SourceOptions(Options):
     max_errors: int = Field(1000, ge=0, description="How many bad records each lane may skip.")
     max_record_bytes: int = Field(128 << 20, gt=0, description="The largest record.")
     max_expansion: int = Field(500, gt=0, description="How many times its size a file may unpack to, past 256 MiB.")
+
+    @field_validator("attach", mode="before")
+    @classmethod
+    def _attached_paths_as_text(cls, given: Any) -> Any:
+        """Null stands for nothing, so that an override can take an entry away."""
+        if not isinstance(given, Mapping | None):
+            raise ValueError("give each folder a name, as in attach: {quality: attributes/quality}")
+        return {name: _as_text(paths) for name, paths in (given or {}).items() if paths is not None}
 
     @field_validator("encoding")
     @classmethod
@@ -101,6 +115,16 @@ class SourceOptions(Options):
                 raise ValueError("the separator of plain text must be text, and not empty")
         return self
 
+    @model_validator(mode="after")
+    def _attached_to_records(self) -> Self:
+        if self.attach and self.format == "tokens":
+            raise ValueError("attach adds columns to records, and format: tokens has none. Remove one of the two")
+        filters: list[Any] = self.filters or []
+        for test in (test for group in filters for test in (group if isinstance(group, list) else [group])):
+            if test[0].partition(".")[0] in self.attach:
+                raise ValueError(f"filters cannot see the attached '{test[0]}'. Use the filter transform, with field")
+        return self
+
     @property
     def by_line(self) -> bool:
         """Whether each line of plain text is a record."""
@@ -116,5 +140,15 @@ class SourceOptions(Options):
         return "documents" if self.format == "tokens" else "records"
 
     def deciding(self) -> dict[str, Any]:
-        """The options that decide the records. Which Hub files are meant shows in the listing."""
-        return self.changed(leave_out=_ACCESS_ONLY | {"on_error", "config", "split", "revision"})
+        """The options that decide the records. Which files are meant, attached or on the Hub, shows in the listing."""
+        return self.changed(leave_out=_ACCESS_ONLY | {"on_error", "config", "split", "revision", "attach"})
+
+    def access(self) -> dict[str, Any]:
+        """The options that hold for attached files too."""
+        return {name: getattr(self, name) for name in _ACCESS_ONLY}
+
+
+def _as_text(paths: Any) -> Any:
+    if isinstance(paths, list | tuple):
+        return list(map(_as_text, paths))
+    return os.fspath(paths) if isinstance(paths, os.PathLike) else paths

@@ -21,6 +21,7 @@ from streamdata.sources.location import Location
 from streamdata.sources.options import SourceOptions
 from streamdata.sources.reader import Reader, stand_of
 from streamdata.sources.shares import LEAST_SLICED_BYTES, Shares, deal_for, reading_lists
+from streamdata.support.redaction import redact
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +74,12 @@ class Source(Stage[Items, None]):
 
     def settings(self) -> dict[str, Any]:
         tokenizer = self.tokenizer.settings() if self.tokenizer else {}
-        return {"files": self.location.identity, **self.options.deciding(), **tokenizer}
+        return {**self.location.identities, **self.options.deciding(), **tokenizer}
 
     def summary(self) -> str:
         settings = "".join(f", {key}={value!r}" for key, value in self.options.deciding().items())
+        if self.options.attach:
+            settings += f", attach={redact(repr(self.options.attach))}"
         return f"source({str(self.location)!r}{settings})"
 
     def locate(self, tag: np.void) -> str:
@@ -92,6 +95,8 @@ class Source(Stage[Items, None]):
         return self.location.catalog.schema_nulls.removed(value, tag)
 
     def as_in_file(self, tag: np.void, record: Record) -> Record:
+        if self.options.attach:
+            record = {name: value for name, value in record.items() if name not in self.options.attach}
         if not self.location.catalog.partitioned:
             return record
         data_file = self.location.catalog.open(int(tag["file"]))

@@ -97,6 +97,7 @@ class DataFile(ABC):
     weights: list[int]  # of its units, in proportion to their size
     signature: int = 0  # of its first bytes, to notice other content of the same size on resume
     may_be_parquet = False
+    row_counts: list[int] | None = None  # of its units, if it is a table whose footer has them
     partition: Partition | None = None  # what its folders say, which the catalog sets
 
     @abstractmethod

@@ -99,6 +99,12 @@ class LineRanges(DataFile):
         except LineTooLongError:
             raise too_large(self._options, position) from None
 
+    def read_between(self, start: int, stop: int, need: Need) -> Iterator[Parcel]:
+        """The lines from the one that starts at this byte to the one that ends at that."""
+        content = Content(self.file.blocks(start, stop, need.shrink), stop - start)
+        for parcel in read_lines(content, self._options, self._decode):
+            yield parcel._replace(places=start + parcel.starts)
+
     def _blocks_from(self, start: int, stop: int, shrink: int) -> Iterator[bytes]:
         position, step = stop + _OVERSHOOT_BYTES, _OVERSHOOT_BYTES
         yield from self.file.blocks(start, position, shrink)

@@ -49,7 +49,8 @@ class Parquet(DataFile):
             self._extents = [extent_of(chunks_of(group, None)) for group in self._groups]
             self._refuse_joined_files(size)
         self._small_groups = all(stop - start <= ONE_REQUEST_BYTES for start, stop in self._extents)
-        self._rows_before = np.cumsum([0, *(group.num_rows for group in self._groups)]).tolist()
+        self.row_counts = [group.num_rows for group in self._groups]
+        self._rows_before = np.cumsum([0, *self.row_counts]).tolist()
         self.weights = [max(1, group.total_byte_size) * bool(group.num_rows) for group in self._groups]
         self._filter: Any = None
         self._matching: set[int] | None = None

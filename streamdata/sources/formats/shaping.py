@@ -56,7 +56,9 @@ def shape(data_file: DataFile, unit: int, need: Need, reading: Reading) -> Gener
             if added:
                 parcel = parcel._replace(decode=partial(_add_columns, parcel.decode, added))
             if options.columns:
-                parcel = parcel._replace(decode=partial(_keep_columns, parcel.decode, options.columns))
+                parcel = parcel._replace(
+                    decode=partial(_keep_columns, parcel.decode, [*options.columns, *options.attach])
+                )
         yield parcel
 
 

@@ -1,0 +1,1 @@
+"""`source(attach=)`: files that hold a row for each record of the source's files."""
