@@ -55,8 +55,16 @@ def _options(
 
 
 class _PlainWarnings(logging.Handler):
+    """Prints each once, though a command may look at the same files in several ways."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
+        if (message := record.getMessage()) not in self._printed:
+            self._printed.add(message)
+            print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
 def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:

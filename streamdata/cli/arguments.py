@@ -37,10 +37,14 @@ def load_config(path: str, overrides: list[str] | None, *, listed: bool = True) 
     return build(Pipeline, path, overrides or (), listed=listed)._run
 
 
+def is_config(target: str) -> bool:
+    return target.lower().endswith((".yaml", ".yml"))
+
+
 def load_config_or_data(target: str, overrides: list[str] | None) -> "Run":
     from streamdata.pipeline import Pipeline
 
-    if target.lower().endswith((".yaml", ".yml")):
+    if is_config(target):
         return load_config(target, overrides)
     return Pipeline._from_source(target, as_options(overrides))._run
 

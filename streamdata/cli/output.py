@@ -3,7 +3,7 @@
 import codecs
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamdata.cli.text import printable
@@ -31,6 +31,7 @@ def show(*parts: "RenderableType") -> None:
         for part in parts:
             console.print(styled(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str | Text))
     sys.stdout.write(captured.get())
+    sys.stdout.flush()  # slow work may follow
 
 
 def show_json(result: Any) -> None:
@@ -43,13 +44,14 @@ def show_json(result: Any) -> None:
     sys.stdout.buffer.write(f"{printable(text)}\n".encode())
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> "RenderableType":
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Container[int] = (0,)) -> "RenderableType":
+    """`left` are the columns of text. The others are set to the right."""
     from rich import box
     from rich.table import Table
 
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
-        result.add_column(name, justify="right" if index else "left", overflow="fold")
+        result.add_column(name, justify="left" if index in left else "right", overflow="fold")
     for row in rows:
         result.add_row(*(styled(f"{v:,}" if isinstance(v, int) else "" if v is None else v) for v in row))
     return result

@@ -1,5 +1,6 @@
 """Keeps text from data harmless on a terminal."""
 
+import math
 import re
 
 # Control characters other than tab and line feed, and those that reorder what is shown.
@@ -23,6 +24,11 @@ def in_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def percent(share: float) -> str:
+    """A small share is not rounded to nothing."""
+    return f"{share:.1%}" if share >= 0.001 or share < 1e-9 else f"{share:.{-math.floor(math.log10(share * 100))}%}"
 
 
 def uneven_lanes(lanes: dict[str, int]) -> str:

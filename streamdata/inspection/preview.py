@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import pairwise, takewhile
+from dataclasses import replace
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records, Rows
+from streamdata.core.cursor import Cursor
 from streamdata.insertion.overwrite import Written
+from streamdata.inspection.parts import parts_of
 from streamdata.inspection.replay import rows_until
 from streamdata.runtime.lanes.blocks import BlockMaker, Position
 from streamdata.runtime.lanes.replay import replay
@@ -16,8 +19,11 @@ from streamdata.runtime.loading.audit import describe_insertions
 from streamdata.runtime.loading.origins import with_owners
 from streamdata.runtime.run import Run
 from streamdata.support.errors import ConfigError, did_you_mean
+from streamdata.transforms.rows.pack import MakeRows
 
 _PADDING = 0  # as an owner; documents count from 1, and insertions from -1 down
+_MOST_TOKENS_OF_A_CHARACTER = 16  # a token may end one and begin the next
+_MOST_CHUNKS_SEARCHED = 16  # for a source that shares a selection with others
 
 
 def rows_at_step(run: Run, step: int, count: int) -> list[int]:
@@ -65,6 +71,42 @@ def preview(run: Run, rows: list[int], known: Position) -> list[dict[str, Any]]:
             step = timeline.step_of(row) if run.length else None
             found.append({"row": timeline.first_row + row, "step": step, **_describe(run, chunk, row)})
     return found
+
+
+def first_documents(run: Run, shown: list[dict[str, Any]]) -> dict[str, dict[str, Any] | None]:
+    """One of each source that the rows `shown` have nothing of; None for a source that gives none."""
+    seen = {piece.get("source") for row in shown for piece in row.get("segments", [row])}
+    missing = {source.number: source.label for source in run.program.sources if source.label not in seen}
+    documents: dict[str, dict[str, Any] | None] = dict.fromkeys(missing.values())
+    for part in parts_of(run, run.tree.input if isinstance(run.tree, MakeRows) else run.tree):
+        if not (wanted := missing.keys() & part.sources):
+            continue
+        alone = run.of_tree(part.tree)
+        # A lane of a wide mix takes small chunks, and only one document is needed.
+        with closing(Cursor(alone.program.root, replace(alone.lane(0), breadth=64))) as cursor:
+            for chunk in islice(iter(cursor.next, None), _MOST_CHUNKS_SEARCHED):
+                numbers = chunk.tags["source"] + part.sources.start
+                for number in wanted.intersection(numbers.tolist()):
+                    first = chunk.retag(source=numbers).pick(np.flatnonzero(numbers == number)[:1])
+                    documents[missing[number]] = _describe(run, first, 0)
+                if not (wanted := wanted.difference(numbers.tolist())):
+                    break
+    return documents
+
+
+def with_token_texts(run: Run, row: dict[str, Any]) -> dict[str, Any]:
+    """The row, with the text that each id adds. A character of several tokens is the text of the last of them."""
+    assert run.program.tokenizer is not None
+    decode, ids, texts = run.program.tokenizer.decode, row["input_ids"], []
+    context = done = 0  # a token may lose its leading space without the one before it
+    for stop in range(1, len(ids) + 1):
+        text = decode(ids[context:stop])[len(decode(ids[context:done])) :]
+        if text.endswith("\ufffd") and stop - done < _MOST_TOKENS_OF_A_CHARACTER and stop < len(ids):
+            text = ""
+        else:
+            context, done = done, stop
+        texts.append(text)
+    return row | {"tokens": texts}
 
 
 def _origin(run: Run, tag: np.void) -> dict[str, str]:
