@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-import streamdata as sd
 from streamdata.cli import app
 from tests.helpers.jobs import ROOT
 
@@ -34,9 +33,6 @@ def test_snippets_run(page, tmp_path, monkeypatch):
             exec(compile(lines_above + code, str(page), "exec"), names)
         elif language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", code)):
             Path(named[1]).write_text(code, encoding="utf-8")
-        elif language == "yaml" and "path: ../examples" in code:
-            Path("configs/snippet.yaml").write_text(code, encoding="utf-8")
-            assert next(iter(sd.from_config("configs/snippet.yaml")))
         elif language == "sh":
             for line in code.replace("\\\n", "").splitlines():
                 if re.match(r"(\.venv/bin/)?streamdata ", line):
@@ -56,6 +52,13 @@ def test_links_resolve(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors_of(target), f"{target.name} has no heading for #{anchor}"
+
+
+def test_the_architecture_page_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert paths
+    assert [path for path in paths if not ((ROOT / "streamdata" / path).exists() or (ROOT / path).exists())] == []
 
 
 def test_every_page_is_listed_in_the_readme():

@@ -105,7 +105,7 @@ def by_twin(twin, kind, answer=None):
 
 def documented():
     """The docs' table: a pattern for the templates of each family, and whether its tool calls work without tags."""
-    page = (ROOT / "docs/chat.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/chat.md").read_text(encoding="utf-8")
     table = page.partition("## Model families")[2].partition("\n## ")[0]
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if "| `" in line]
     return {name: row[2:] for row in cells for name in re.findall("`(.+?)`", row[1])}
