@@ -30,7 +30,8 @@ from streamdata.tokenization.load import load_tokenizer, reading_with
 from streamdata.transforms.mixing import multiply, shuffle, take
 from streamdata.transforms.mixing.interleave import InterleaveOptions
 from streamdata.transforms.mixing.mix import check_same_meaning, mix_of
-from streamdata.transforms.records import filter, format, functions, holdout
+from streamdata.transforms.records import filter, format, holdout
+from streamdata.transforms.records import map as mapping
 from streamdata.transforms.rows import pack
 from streamdata.transforms.tokens import chat, preferences, tokenize, tool_calls
 
@@ -98,8 +99,8 @@ class Pipeline:
         return cls(Run(mix, seed, given_edition=edition, rules_resumed=(*made_from, [])))
 
     filter = filter.filter
-    map = functions.map
-    flat_map = functions.flat_map
+    flat_map = mapping.flat_map
+    map = mapping.map
     format = format.format
     decontaminate = decontaminate.decontaminate
     holdout = holdout.holdout

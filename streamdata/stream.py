@@ -6,6 +6,7 @@ from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch.distributed as dist
+from torch import is_tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streamdata.pipeline import Pipeline
@@ -142,7 +143,11 @@ def _numbered_examples(stream: Stream) -> Iterator[tuple[int, dict[str, Any]]]:
     tensors = stream._run.root.kind != "records"
     for number, item in enumerate(StreamIterator(stream._run, stream._shard or Shard(), stream._epoch)):
         fields = (name for name in item if name not in ISOLATING_FIELDS)
-        yield number, {name: item[name].tolist() for name in fields} if tensors else item
+        yield number, {name: _plain(item[name]) for name in fields} if tensors else item
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if is_tensor(value) else value
 
 
 def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:

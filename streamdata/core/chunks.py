@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from streamdata.core.ragged import SHORT, Ids, Indices, gather, offsets_of, splice, view_of
 
 Record = dict[str, Any]
+Values = dict[str, NDArray[Any]]  # by name, an entry for each item
 
 IGNORED_LABEL = -100
+KEPT = "column:"  # begins the name of a value of documents that `keep` has taken from their records
 
 # Every record and document carries one of these tags.
 TAG = np.dtype(
@@ -131,11 +133,21 @@ class Documents(Items):
 
     offsets: Indices
     tokens: dict[str, Ids]  # always `input_ids`; `labels` only where they differ from it
-    values: dict[str, NDArray[Any]] = field(default_factory=dict)  # one entry a document
+    values: Values = field(default_factory=dict)  # one entry a document
 
     @property
     def lengths(self) -> Indices:
         return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def columns(self) -> Values:
+        """The columns that were kept of the records, as arrays of objects."""
+        return {name.removeprefix(KEPT): array for name, array in self.values.items() if name.startswith(KEPT)}
+
+    @property
+    def targets(self) -> Values:
+        """The other values, which the stage that made the documents has given them for its collator."""
+        return {name: array for name, array in self.values.items() if not name.startswith(KEPT)}
 
     def slice(self, start: int, stop: int) -> "Documents":
         offsets = self.offsets[start : stop + 1]
@@ -172,7 +184,7 @@ class Documents(Items):
     def join(cls, parts: Sequence["Documents"]) -> "Documents":
         tokens = {name: np.concatenate(arrays) for name, arrays in by_field([p.tokens for p in parts]).items()}
         offsets = offsets_of(np.concatenate([p.lengths for p in parts]))
-        return Documents(join_tags([p.tags for p in parts]), offsets, tokens, _joined_values(parts))
+        return Documents(join_tags([p.tags for p in parts]), offsets, tokens, joined_values(parts))
 
     @classmethod
     def pool(cls, parts: Sequence["Documents"]) -> "Documents | _DocumentPool":
@@ -182,7 +194,7 @@ class Documents(Items):
 
 class _DocumentPool:
     def __init__(self, parts: Sequence[Documents]) -> None:
-        self._tags, self._values = join_tags([p.tags for p in parts]), _joined_values(parts)
+        self._tags, self._values = join_tags([p.tags for p in parts]), joined_values(parts)
         fields = by_field([p.tokens for p in parts])
         self._dtype = np.result_type(*{array.dtype for arrays in fields.values() for array in arrays})
         self._tokens = {name: [view_of(array, self._dtype) for array in own] for name, own in fields.items()}
@@ -207,8 +219,17 @@ def by_field(parts: Sequence[dict[str, Ids]]) -> dict[str, list[Ids]]:
     return {name: [part.get(name, part["input_ids"]) for part in parts] for name in names}
 
 
-def _joined_values(parts: Sequence[Documents]) -> dict[str, NDArray[Any]]:
-    return {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values}
+def joined_values(parts: Sequence[Any]) -> Values:
+    """The inputs of a mix may keep different columns. One that a part lacks is None there."""
+    return {
+        name: np.concatenate([part.values[name] if name in part.values else np.full(len(part), None) for part in parts])
+        for name in dict.fromkeys(name for part in parts for name in part.values)
+    }
+
+
+def objects(values: Sequence[Any]) -> NDArray[np.object_]:
+    """An entry for each value, also where the values are lists."""
+    return np.fromiter(values, object, len(values))
 
 
 @dataclass(frozen=True)

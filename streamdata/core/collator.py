@@ -15,6 +15,10 @@ class Collator:
 
     packs = True  # whether `pack` and `pad` may follow
 
+    def lengths(self, documents: Documents) -> np.ndarray:
+        """How long each document is to a model."""
+        return documents.lengths
+
     def item(self, document: Documents) -> Arrays:
         return dict(document.tokens)
 
@@ -29,7 +33,8 @@ class Collator:
     def blank(self, like: Documents, padding_id: int) -> Documents:
         """A document with nothing to learn from."""
         one = like.excerpts(np.array([0]), np.array([0]), np.array([1]))
-        return replace(one, tokens={name: np.full(1, _padding_of(name, padding_id), np.int32) for name in one.tokens})
+        tokens = {name: np.full(1, _padding_of(name, padding_id), np.int32) for name in one.tokens}
+        return replace(one, tokens=tokens, values=one.targets)
 
 
 def _padding_of(field: str, padding_id: int) -> int:

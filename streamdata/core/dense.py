@@ -1,11 +1,12 @@
 """Rows as rectangles of int32: the form in which they take insertions and travel to the training process."""
 
+import builtins
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamdata.core.chunks import IGNORED_LABEL, Rows, by_field
+from streamdata.core.chunks import IGNORED_LABEL, Rows, Values, by_field, joined_values
 from streamdata.core.ragged import Ids, Indices, splice, view_of
 
 _LEAST_POOLED_LENGTH = 512  # shorter rows cost less to copy twice than to handle one by one
@@ -15,6 +16,7 @@ _LEAST_POOLED_LENGTH = 512  # shorter rows cost less to copy twice than to handl
 class Dense:
     fields: dict[str, Ids]  # `input_ids`; `labels` where they differ from it; `position_ids` under isolate
     lengths: Indices  # of each row, without its padding
+    values: Values = field(default_factory=dict)  # where a row is one record, the columns that were kept of it
 
     @classmethod
     def of(cls, rows: Rows, length: int, padding_id: int, *, isolate: bool) -> "Dense":
@@ -56,15 +58,16 @@ class Dense:
         return {"input_ids": self.fields["input_ids"], "labels": self.labels, **self.fields}
 
     def slice(self, start: int, stop: int) -> "Dense":
-        return Dense({name: array[start:stop] for name, array in self.fields.items()}, self.lengths[start:stop])
+        return self.pick(slice(start, stop))
 
-    def pick(self, indices: Indices) -> "Dense":
-        return Dense({name: array[indices] for name, array in self.fields.items()}, self.lengths[indices])
+    def pick(self, indices: Indices | builtins.slice) -> "Dense":
+        fields = {name: array[indices] for name, array in self.fields.items()}
+        return Dense(fields, self.lengths[indices], {name: array[indices] for name, array in self.values.items()})
 
     @classmethod
     def join(cls, parts: Sequence["Dense"]) -> "Dense":
         fields = {name: np.concatenate(arrays) for name, arrays in by_field([p.fields for p in parts]).items()}
-        return Dense(fields, np.concatenate([part.lengths for part in parts]))
+        return Dense(fields, np.concatenate([part.lengths for part in parts]), joined_values(parts))
 
     @classmethod
     def pool(cls, parts: Sequence["Dense"]) -> "Dense | _RowPool":
@@ -78,9 +81,10 @@ class _RowPool:
         self._flat = {name: [view_of(array.ravel()) for array in arrays] for name, arrays in fields.items()}
         self._width = width = parts[0].fields["input_ids"].shape[1]
         self._places = [(owner, row * width) for owner, part in enumerate(parts) for row in range(len(part))]
-        self._lengths = np.concatenate([part.lengths for part in parts])
+        self._lengths, self._values = np.concatenate([part.lengths for part in parts]), joined_values(parts)
 
     def pick(self, indices: Indices) -> Dense:
         places, width = [self._places[i] for i in indices.tolist()], self._width
         flat = {name: splice([own[i][at : at + width] for i, at in places]) for name, own in self._flat.items()}
-        return Dense({name: array.reshape(-1, width) for name, array in flat.items()}, self._lengths[indices])
+        fields = {name: array.reshape(-1, width) for name, array in flat.items()}
+        return Dense(fields, self._lengths[indices], {name: array[indices] for name, array in self._values.items()})

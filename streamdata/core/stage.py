@@ -100,6 +100,16 @@ class Stage(ABC, Generic[Out, S]):
         return any(stage.holds_weighted_mix for stage in self.inputs.values())
 
     @property
+    def counts_tokens(self) -> bool:
+        """Whether it chooses or orders items by their number of tokens."""
+        return False
+
+    @property
+    def keeps(self) -> tuple[str, ...]:
+        """The columns of records that it puts on the documents that it makes."""
+        return ()
+
+    @property
     def collator(self) -> Collator:
         return next((stage.collator for stage in self.inputs.values()), Collator())
 

@@ -37,7 +37,7 @@ def write_insertions(plan: Plan, rows: Rows, dense: Dense, row_starts: Indices) 
     fields = {name: np.require(array, requirements="W") for name, array in dense.fields.items()}
     if plan.labels is not None and "labels" not in fields:
         fields["labels"] = fields["input_ids"].copy()
-    dense = Dense(fields, dense.lengths)
+    dense = Dense(fields, dense.lengths, {name: array.copy() for name, array in dense.values.items()})
     items = plan.items[insertions]
     offsets = plan.positions[insertions] - row_starts[numbers]
     columns = (numbers, insertions, offsets, items, plan.at_boundary[items])
@@ -73,7 +73,7 @@ def _refuse_padding_before_conversations(plan: Plan, due: list[_Due], start: int
 class _Row:
     def __init__(self, dense: Dense, number: int) -> None:
         self._fields = {name: array[number] for name, array in dense.fields.items()}
-        self._lengths, self._number = dense.lengths, number
+        self._lengths, self._values, self._number = dense.lengths, dense.values, number
         self.width = len(self._fields["input_ids"])
 
     def write(self, offset: int, values: Mapping[str, Ids]) -> None:
@@ -89,6 +89,9 @@ class _Row:
             restarts = np.flatnonzero(array[stop:] == 0)
             remainder = int(restarts[0]) if len(restarts) else self.width - stop
             array[stop : stop + remainder] = np.arange(remainder)
+        if start == 0 and stop >= self._lengths[self._number]:  # nothing is left of the row's record
+            for array in self._values.values():
+                array[self._number] = None
         if stop > self._lengths[self._number]:
             self._lengths[self._number] = stop
 

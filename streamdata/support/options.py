@@ -59,6 +59,17 @@ class Options(BaseModel):
         except ValidationError as error:
             raise explain(owner, error, cls) from None
 
+    @classmethod
+    def from_call(cls, owner: str, arguments: Mapping[str, Any]) -> Self:
+        """From the `locals()` of a call whose parameters are these options. One that is None counts as left out."""
+        return cls.checked(owner, {key: arguments[key] for key in cls.model_fields if arguments[key] is not None})
+
+    @classmethod
+    def refuse_unknown(cls, owner: str, keywords: Iterable[str]) -> None:
+        """Says what was probably meant, which Python's own complaint about a keyword does not."""
+        if unknown := [key for key in keywords if key not in cls.model_fields]:
+            raise OptionError(owner, [((key,), f"unknown key. {advice_for(key, cls.model_fields)}") for key in unknown])
+
     def changed(self, *, leave_out: set[str] | None = None) -> dict[str, Any]:
         """The options that differ from their defaults, so that a new option leaves old fingerprints as they are."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=leave_out, fallback=str)

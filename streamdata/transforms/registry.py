@@ -31,6 +31,7 @@ class transform:  # noqa: N801 - a decorator
 
         @wraps(add)
         def method(stream: T, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+            self._options.refuse_unknown(add.__name__, keywords)
             return stream._with(root=add(stream._input(add.__name__, *self._follows), *arguments, **keywords))
 
         return method

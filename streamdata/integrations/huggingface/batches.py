@@ -90,12 +90,15 @@ def pad_to_multiple(batch: Fields, multiple: int, padding_id: int) -> None:
 class WatchedCollator:
     """Stock collators write labels of their own, which undoes a chat's masks and hides an EOS that is also padding."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], *, has_prompts: bool) -> None:
+    def __init__(self, collate: Callable[[list[Any]], Any], unused_columns: set[str], *, has_prompts: bool) -> None:
         self._collate, self._has_prompts, self._checked = collate, has_prompts, False
+        self._unused_columns = unused_columns
         if has_prompts and isinstance(collate, transformers.DataCollatorForLanguageModeling):
             raise ConfigError(f"DataCollatorForLanguageModeling writes labels of its own, {_TRAINS_PROMPTS}")
 
     def __call__(self, items: list[Any]) -> Any:
+        if self._unused_columns:
+            items = [{name: item[name] for name in item if name not in self._unused_columns} for item in items]
         if self._checked or not all(torch.is_tensor(item.get("labels")) for item in items):
             return self._collate(items)
         self._checked, before = True, sum(_labelled(item["labels"]) for item in items)

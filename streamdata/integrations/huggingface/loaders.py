@@ -1,5 +1,6 @@
 """Makes the Trainer's loaders from its arguments, for training and evaluation alike."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,8 @@ class StreamLoaders(_Base):  # type: ignore[misc]
         separable = isolated or bool(rows and rows.strategy == "pad")
         needs_flat = isolated and (flash or needs_flat_batches(config))
         has_prompts = any(map(stream._run.root.has, ("chat", "tool_calls")))
+        unused = self._unused_columns(stream)
+        collator = self._own_collator and WatchedCollator(self._own_collator, unused, has_prompts=has_prompts)
         from_arguments = {
             "num_workers": self.args.dataloader_num_workers,
             "pin_memory": self.args.dataloader_pin_memory,
@@ -47,7 +50,7 @@ class StreamLoaders(_Base):  # type: ignore[misc]
             "multiprocessing_context": getattr(self.args, "dataloader_multiprocessing_context", None),
             "source_ids": self._loss_by_source,
             "relay": repeated_work(stream._run.lanes, self._layout[1]) > 1 and self._is_data_parallel_alone(),
-            "collate_fn": self._own_collator and WatchedCollator(self._own_collator, has_prompts=has_prompts),
+            "collate_fn": collator,
             "padding_free": needs_flat or (separable and getattr(self.args, "padding_free", False)),
         }
         options = {name: value for name, value in from_arguments.items() if value} | options
@@ -57,6 +60,8 @@ class StreamLoaders(_Base):  # type: ignore[misc]
         multiple = getattr(self.args, "pad_to_multiple_of", None) if varies or self._pads_packed_rows else None
 
         def adapt(batch: Any) -> Any:
+            for name in unused if isinstance(batch, dict) else ():
+                batch.pop(name, None)
             if isolated or flat:
                 batch = _isolated(batch, config, needs_one_row=needs_flat)
             if trl and not batch.keys() & {"attention_mask", "position_ids"}:  # TRL counts tokens by one of the two
@@ -69,6 +74,14 @@ class StreamLoaders(_Base):  # type: ignore[misc]
             return batch
 
         return Batches(stream.loader(batch_size, **options), stream, adapt)
+
+    def _unused_columns(self, stream: Stream) -> set[str]:
+        """The kept columns that the model does not take, unless `remove_unused_columns` is off."""
+        if not (kept := stream._run.program.kept_columns) or not self.args.remove_unused_columns:
+            return set()
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # below an adapter
+        return set(kept) - set(inspect.signature(model.forward).parameters) - set(self.label_names)
 
     def _require_whole_rows(self, *, isolated: bool, flat: bool) -> None:
         if (isolated or flat) and self.get_cp_size() > 1:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamdata.core.chunks import Chunk, Rows, join
+from streamdata.core.chunks import Chunk, Rows, Values, join
 from streamdata.core.counts import Counts, summed
 from streamdata.core.ragged import Indices
 from streamdata.insertion.overwrite import Written
@@ -28,6 +28,7 @@ class Block(NamedTuple):
     content: Chunk | None = None  # those rows, as `Dense`, `Documents` or `Records`
     pieces: Deliveries = Deliveries.of(None)  # of the documents in those rows
     written: Sequence[Written] = ()
+    columns: Values = {}  # noqa: RUF012 - never changed; what was kept of the record of each piece
 
 
 Round = list[Block]
@@ -91,10 +92,10 @@ class BlockMaker:
         content = join(parts)
         pieces = Deliveries.of(content)
         if not isinstance(content, Rows):
-            return Block(self._lane, trail, numbers[own], content, pieces)
+            return Block(self._lane, trail, numbers[own], content, pieces, (), getattr(content, "columns", {}))
         # The filler of a finite stream gets no insertions, which must come exactly as often as the ledger says.
         dense, written = self._run.finish(content, numbers[real])
-        return Block(self._lane, trail, numbers[own], dense, pieces, written)
+        return Block(self._lane, trail, numbers[own], dense, pieces, written, content.pieces.columns)
 
     def _warn_of_insertions_from(self, row: int) -> None:
         """A stream without a length learns it only at its end."""

@@ -1,5 +1,6 @@
 """Rows and documents as the tensors that a model takes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ Batch = dict[str, Any]
 
 _TOKENS_AT_ONCE = 1 << 17
 _ITEMS_AT_ONCE = 256
+_NUMBER_TYPES = (bool, int, float)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -47,7 +49,7 @@ def shifted(rows: Dense) -> Dense:
     labels[:, :-1] = rows.labels[:, 1:]
     if (positions := rows.fields.get("position_ids")) is not None:
         labels[:, :-1][positions[:, 1:] == 0] = IGNORED_LABEL
-    return Dense(rows.fields | {"labels": labels}, rows.lengths)
+    return replace(rows, fields=rows.fields | {"labels": labels})
 
 
 def _with_sources(arrays: Arrays, documents: Documents, wanted: bool) -> Arrays:
@@ -65,11 +67,47 @@ def as_items(content: Any, run: Run, *, source_ids: bool = False) -> list[Batch]
         return content.records
     if isinstance(content, Documents):
         documents = (content.slice(i, i + 1) for i in range(len(content)))
-        return [_tensors(_with_sources(run.root.collator.item(one), one, source_ids)) for one in documents]
+        items = [_tensors(_with_sources(run.root.collator.item(one), one, source_ids)) for one in documents]
+        return _with_kept_values(items, content, run)
     fields = _row_fields(content, run)
     # Each row gets memory of its own, so that keeping one does not keep the others.
     tensors = ([_tensor(row) for row in array] for array in fields.values())
-    return [dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)]
+    return _with_kept_values([dict(zip(fields, row, strict=True)) for row in zip(*tensors, strict=True)], content, run)
+
+
+def _with_kept_values(items: list[Batch], content: Documents | Dense, run: Run) -> list[Batch]:
+    for name, values in _kept_values(content, run).items():
+        for item, value in zip(items, values, strict=True):
+            item[name] = value if isinstance(number := _as_numbers([value]), list) else number[0]
+    return items
+
+
+def kept_columns(content: Documents | Dense, run: Run) -> Batch:
+    """What `keep` adds to a batch in which each row is one record."""
+    return {name: _as_numbers(values) for name, values in _kept_values(content, run).items()}
+
+
+def _kept_values(content: Documents | Dense, run: Run) -> dict[str, list[Any]]:
+    if not run.program.kept_columns or (isinstance(content, Dense) and not _is_padded(run)):
+        return {}
+    columns = content.values if isinstance(content, Dense) else content.columns
+    blank = (content.lengths == 0 if isinstance(content, Dense) else content.tags["source"] == PADDING).tolist()
+    kept = {}
+    for name in run.program.kept_columns:
+        values = columns[name].tolist() if name in columns else [None] * len(content)
+        # A row that only fills up a step must not turn a tensor into a list.
+        zero = next((type(value)() for value in values if type(value) in _NUMBER_TYPES), None)
+        kept[name] = [zero if is_blank else value for value, is_blank in zip(values, blank, strict=True)]
+    return kept
+
+
+def _as_numbers(values: list[Any]) -> torch.Tensor | list[Any]:
+    """A tensor, if one holds all the values exactly."""
+    if not all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        return values
+    array = np.array(values)
+    exact = array.dtype.kind in "bif" and all(a == b or b != b for a, b in zip(array.tolist(), values, strict=True))
+    return torch.from_numpy(array) if exact else values
 
 
 def as_batch(content: Any, run: Run, *, source_ids: bool = False) -> Batch:
@@ -77,9 +115,11 @@ def as_batch(content: Any, run: Run, *, source_ids: bool = False) -> Batch:
         columns = dict.fromkeys(name for record in content.records for name in record)
         return {name: [record.get(name) for record in content.records] for name in columns}
     if isinstance(content, Documents):
-        return _tensors(_with_sources(run.root.collator.batch(content, run.program.padding_id), content, source_ids))
+        arrays = run.root.collator.batch(content, run.program.padding_id)
+        return _tensors(_with_sources(arrays, content, source_ids)) | kept_columns(content, run)
     longest = max(1, int(content.lengths.max())) if _is_padded(run) else None
-    return {name: _tensor(array[:, :longest]) for name, array in _row_fields(content, run).items()}
+    fields = {name: _tensor(array[:, :longest]) for name, array in _row_fields(content, run).items()}
+    return fields | kept_columns(content, run)
 
 
 def without_padding(rows: Dense, *, shifted: bool = False) -> Batch:

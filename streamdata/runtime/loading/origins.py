@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import Documents, Rows
+from streamdata.core.chunks import Documents, Rows, Values
 from streamdata.core.dense import Dense
 from streamdata.core.ragged import Ids, Indices, offsets_of
 from streamdata.insertion.overwrite import Written
@@ -66,7 +66,7 @@ def with_source_ids(run: Run, block: Block) -> Block:
     else:
         ids = Dense.of(_rows_of(block, sources), shape.length, PADDING, isolate=False).fields["input_ids"]
     fields = block.content.fields | {"source_ids": ids.astype(np.int32, copy=False)}
-    return block._replace(content=Dense(fields, block.content.lengths))
+    return block._replace(content=replace(block.content, fields=fields))
 
 
 def documents_in(run: Run, block: Block, rows: range) -> Iterator[dict[str, Any]]:
@@ -76,24 +76,31 @@ def documents_in(run: Run, block: Block, rows: range) -> Iterator[dict[str, Any]
     if not run.program.rows:
         for place, row in own:
             if pieces.tags["source"][place] != PADDING:
-                yield {"row": row, "start": 0, "stop": int(pieces.tokens[place]), **_origin(run, pieces.tags[place])}
+                yield {"row": row, "start": 0, "stop": int(pieces.tokens[place]), **_origin(run, block, place)}
         return
     found, written = _owners_in(run, block, np.arange(1, len(pieces.rows) + 1)) if own else (pieces.tokens, [])
     for place, row in own:
         edges = [0, *(np.flatnonzero(np.diff(found[place])) + 1).tolist(), len(found[place])]
         for start, stop in pairwise(edges):
             if owner := int(found[place, start]):
-                origin = _origin(run, pieces.tags[owner - 1]) if owner > 0 else _inserted(run, written[-1 - owner])
+                origin = _origin(run, block, owner - 1) if owner > 0 else _inserted(run, written[-1 - owner])
                 yield {"row": row, "start": start, "stop": stop, **origin}
 
 
-def _origin(run: Run, tag: np.void) -> dict[str, Any]:
+def _origin(run: Run, block: Block, piece: int) -> dict[str, Any]:
+    tag = block.pieces.tags[piece]
     source = run.program.sources[int(tag["source"])]
     file, line = source.file_and_line(tag)
-    return {"source": source.label, "file": file, "line": line}
+    return {"source": source.label, "file": file, "line": line} | _columns(run, block.columns, piece)
+
+
+def _columns(run: Run, kept: Values, piece: int) -> dict[str, Any]:
+    columns = {name: kept[name][piece] if name in kept else None for name in run.program.kept_columns}
+    return {"columns": columns} if columns else {}
 
 
 def _inserted(run: Run, written: Written) -> dict[str, Any]:
     item = int(run.plan.items[written.insertion])
     experiment = run.experiments[int(run.plan.experiment_of[item])]
-    return {"source": experiment.name, "file": str(experiment.location), "line": int(run.plan.lines[item])}
+    origin = {"source": experiment.name, "file": str(experiment.location), "line": int(run.plan.lines[item])}
+    return origin | _columns(run, {}, 0)

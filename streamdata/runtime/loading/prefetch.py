@@ -10,7 +10,7 @@ from pydantic import Field, InstanceOf
 from streamdata.core.dense import Dense
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.blocks import Position, Round
-from streamdata.runtime.loading.batches import as_batch, as_items, rows_at_once, shifted, without_padding
+from streamdata.runtime.loading.batches import as_batch, as_items, kept_columns, rows_at_once, shifted, without_padding
 from streamdata.runtime.loading.feed import Feed
 from streamdata.runtime.run import Run
 from streamdata.support.options import Options
@@ -62,7 +62,7 @@ def prepared(feed: Feed, run: Run, options: LoaderOptions) -> Iterator[list[Prep
         if options.collate_fn is not None:
             batch: Any = as_items(shown, run, source_ids=options.source_ids)
         elif options.padding_free:
-            batch = without_padding(shown, shifted=options.shift)
+            batch = without_padding(shown, shifted=options.shift) | kept_columns(shown, run)
         else:
             batch = as_batch(shown, run, source_ids=options.source_ids)
         group.append(Prepared(content, feed.written, feed.blocks, feed.position, batch))

@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from streamdata.continuation.accounted_source import AccountedSource, Past
 from streamdata.continuation.routes import with_routes
@@ -36,7 +39,13 @@ class RowShape(NamedTuple):
         return BEST_FIT_WINDOW_ROWS if self.strategy == "best_fit" else 0
 
     def padded(self, rows: Rows) -> Dense:
-        return Dense.of(rows, self.length, self.padding_id, isolate=self.isolate)
+        dense = Dense.of(rows, self.length, self.padding_id, isolate=self.isolate)
+        if self.strategy != "pad" or not (columns := rows.pieces.columns):
+            return dense
+        values = {name: np.full(len(rows), None) for name in columns}
+        for name, array in columns.items():
+            values[name][np.diff(rows.bounds) > 0] = array  # a blank row has no record
+        return replace(dense, values=values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +61,10 @@ class Program:
     def epochs_go_on(self) -> bool:
         """Whether each epoch begins where the one before it ended."""
         return rewriting.goes_on_over_epochs(self.root)
+
+    @cached_property
+    def kept_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for stage in self.root.walk() for name in stage.keeps))
 
     @property
     def padding_id(self) -> int:

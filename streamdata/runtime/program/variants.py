@@ -1,14 +1,10 @@
 """Other streams that are made from a user's tree: to validate on, to measure, to export and to resume."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from streamdata.core.chunks import Documents, Records
-from streamdata.core.cursor import Scope
+from streamdata.core.chunks import Records, Values, objects
 from streamdata.core.stage import Stage
 from streamdata.sources.source import Source
-from streamdata.support.errors import ConfigError
 from streamdata.support.log import warn
 from streamdata.transforms.mixing.interleave import Interleave
 from streamdata.transforms.mixing.multiply import Multiply
@@ -18,7 +14,7 @@ from streamdata.transforms.mixing.weighted import Weighted
 from streamdata.transforms.records.holdout import Holdout
 from streamdata.transforms.rows.fit import Fit
 from streamdata.transforms.rows.pack import MakeRows, Pack
-from streamdata.transforms.tokens.tokenize import Encode, Tokenize
+from streamdata.transforms.tokens.tokenize import Encode
 
 
 def withheld(root: Stage, wanted: list[bool]) -> Stage | None:
@@ -60,23 +56,13 @@ def weighted_mix(stage: Stage) -> Weighted | None:
     return stage if isinstance(stage, Weighted) else None
 
 
-@dataclass(frozen=True, eq=False)
-class _KeepingRecords(Tokenize):
-    """Each document carries its record as the value `record`."""
-
-    def columns_needed(self, later: frozenset[str] | None) -> None:
-        return None
-
-    def apply(self, chunk: Records, scope: Scope) -> Documents:
-        documents = super().apply(chunk, scope)
-        by_tag = {tag.tobytes(): record for tag, record in zip(chunk.tags, chunk.records, strict=True)}
-        records = np.array([by_tag[tag.tobytes()] for tag in documents.tags], dtype=object)
-        return replace(documents, values={"record": records})
+def _whole_records(chunk: Records) -> Values:
+    return {"record": objects(chunk.records)}
 
 
 def cut_before(root: Stage, before: str) -> Stage:
     """The stream as it stands before `pack`, or before tokenizing."""
-    counts_tokens = any(isinstance(stage, Weighted) and stage.options.by == "tokens" for stage in root.walk())
+    counts_tokens = any(stage.counts_tokens for stage in root.walk())
 
     def cut(stage: Stage) -> Stage:
         if isinstance(stage, Weighted) and len(phases := stage.options.phases()) > 1:
@@ -84,9 +70,7 @@ def cut_before(root: Stage, before: str) -> Stage:
             weights = dict(zip(stage.names, phases[0][1], strict=True))
             return replace(stage, options=stage.options.model_copy(update={"weights": weights}))
         if isinstance(stage, Encode) and before != "pack" and counts_tokens:
-            if not isinstance(stage, Tokenize):
-                raise ConfigError(f"export: a mix by tokens has no order before {stage.name}. Use --before pack.")
-            return _KeepingRecords(**vars(stage))
+            return replace(stage, values_from=_whole_records)
         cut_off = isinstance(stage, MakeRows | Fit) or (isinstance(stage, Encode) and before != "pack")
         return stage.inputs["input"] if cut_off else stage
 

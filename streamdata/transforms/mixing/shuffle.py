@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -27,14 +27,15 @@ class ShuffleOptions(Options):
     max_bytes: int = Field(256 << 20, ge=1, description="Bytes of source data in a window, over all lanes.")
 
 
-class _Keywords(TypedDict, total=False):
-    max_bytes: int
-
-
 @transform(ShuffleOptions, "records", "documents")
-def shuffle(source: Stage, buffer: int | None = None, **options: Unpack[_Keywords]) -> Stage:
-    """Read many units of the files side by side in seeded order, and shuffle windows of `buffer` records."""
-    return Shuffle(source, ShuffleOptions.checked("shuffle", {"buffer": buffer, **options}))
+def shuffle(source: Stage, buffer: int | None = None, *, max_bytes: int | None = None) -> Stage:
+    """Read many units of the files side by side in seeded order, and shuffle one window of records after another.
+
+    A window holds `buffer` records (110,000) or `max_bytes` of source data (256 MiB), counted over all lanes.
+
+        sd.source("corpus/").shuffle()
+    """
+    return Shuffle(source, ShuffleOptions.from_call("shuffle", locals()))
 
 
 class WindowState(State, frozen=True):

@@ -36,13 +36,21 @@ class TakeOptions(Options):
 
 @transform(TakeOptions, "records", "documents")
 def take(source: Stage, n: int) -> Stage:
-    """The first `n`, the same in every epoch."""
+    """The first `n` records, the same in every epoch.
+
+    sd.source("corpus/").take(1000)
+    """
     return Take(source, TakeOptions.checked("take", {"n": n}).n)
 
 
 @transform(TakeOptions, "records", "documents")
 def sample(source: Stage, n: int) -> Stage:
-    """A random `n`, the same in every epoch: uniform in a source of up to 256 MiB, and from many units of a larger."""
+    """`n` random records, the same in every epoch.
+
+    The sample is uniform in a source of up to 256 MiB, and is drawn from many parts of a larger one.
+
+        sd.source("corpus/").sample(1000)
+    """
     return Sample(source, TakeOptions.checked("sample", {"n": n}).n)
 
 

@@ -60,6 +60,10 @@ class Weighted(Interleave):
     def holds_weighted_mix(self) -> bool:
         return True
 
+    @property
+    def counts_tokens(self) -> bool:
+        return self.options.by == "tokens"
+
     def amounts(self) -> list[float]:
         return self.options.phases()[0][1]  # later weights may change on a resume
 

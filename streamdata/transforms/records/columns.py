@@ -1,6 +1,7 @@
 """Reading a column of text, with a clear word on the records that lack it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,3 +55,46 @@ def without_surrogates(chunk: Records, texts: list[str], scope: Scope) -> list[s
     mended = list(map(mend_surrogates, texts))
     scope.repair(chunk.tags[[a != b for a, b in zip(texts, mended, strict=True)]], "lone_surrogate")
     return mended
+
+
+class NoSuchFieldError(LookupError):
+    """Its message says what the record has in that place."""
+
+
+def field_columns(field: str) -> tuple[str, str]:
+    """The columns that a field may be, or lie in."""
+    return field, field.partition(".")[0]
+
+
+def field_of(record: Record, field: str, remedy: str) -> Any:
+    """Dots reach into objects and lists, as in `scores.0.value`. Whatever lies below a null is null."""
+    if field in record:
+        return record[field]
+    value: Any = record
+    keys = field.split(".")
+    while keys and value is not None:
+        if isinstance(value, list | tuple) and keys[0].removeprefix("-").isdecimal():
+            if not -len(value) <= (index := int(keys.pop(0))) < len(value):
+                raise NoSuchFieldError(f"'{field}' asks for entry {index} of a list of {len(value)}. {remedy}")
+            value = value[index]
+            continue
+        within = value if isinstance(value, dict) else {}
+        # A key may have dots of its own.
+        length = next((n for n in range(1, len(keys) + 1) if ".".join(keys[:n]) in within), 0)
+        if not length:
+            raise NoSuchFieldError(missing_column(keys[0], within, remedy))
+        value, keys = value[".".join(keys[:length])], keys[length:]
+    return value
+
+
+def fields_of(chunk: Records, field: str, scope: Scope, remedy: str) -> tuple[Records, list[Any]]:
+    """The records that have the field, and its values. Any other is a bad record."""
+    with suppress(KeyError):
+        return chunk, [record[field] for record in chunk.records]
+    values = {}
+    for position, record in enumerate(chunk.records):
+        try:
+            values[position] = field_of(record, field, remedy)
+        except NoSuchFieldError as error:
+            scope.reject(chunk.tags[position], "missing_column", str(error))
+    return chunk.pick(np.fromiter(values, np.int64, len(values))), list(values.values())

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from streamdata.core.chunks import Record, Records
+from streamdata.core.chunks import Documents, Record, Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import PerItem, Stage
 from streamdata.sources.formats.base import BARE_VALUE
@@ -24,8 +24,10 @@ from streamdata.sources.formats.shaping import missing_column
 from streamdata.sources.items import read_items
 from streamdata.support.errors import ConfigError
 from streamdata.support.options import Options
-from streamdata.transforms.records.columns import texts_of, with_column
-from streamdata.transforms.records.functions import Function, Keep
+from streamdata.transforms.records.batched import BatchedKeep
+from streamdata.transforms.records.columns import NoSuchFieldError, field_columns, field_of, texts_of, with_column
+from streamdata.transforms.records.functions import Keep
+from streamdata.transforms.records.map import BatchOptions, Function
 from streamdata.transforms.records.repeats import repeating
 from streamdata.transforms.records.scripts import Script, share_of_script, translation_pattern
 from streamdata.transforms.registry import transform
@@ -42,11 +44,15 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "is_in": lambda value, allowed: value in allowed,
     "not_in": lambda value, refused: value not in refused,
 }
+_NOT_FOR_RULES = {"fn", "batched", "batch_size", "min_tokens", "max_tokens"}
 _FOLD_ASCII = bytes.maketrans(bytes(range(65, 91)), bytes(range(97, 123)))
 
 
-class FilterOptions(Options):
+class _FunctionFirst(Options):
     fn: Function | None = Field(None, description="Keep the records for which this is true; in YAML, module:name.")
+
+
+class FilterOptions(BatchOptions, _FunctionFirst):
     column: str = Field("text", description="The text that the rules look at.")
     min_chars: int | None = Field(None, ge=0)
     max_chars: int | None = Field(None, ge=0)
@@ -61,7 +67,7 @@ class FilterOptions(Options):
     terms_column: str = Field("term", description="Where the records of terms_file hold their term.")
     ignore_case: bool = Field(False, description="For terms, in the letters A to Z.")
     translation_pair: tuple[Script, Script] | None = Field(None, description="A term beside its translation.")
-    field: str | None = Field(None, description="The field to compare; dots reach into objects.")
+    field: str | None = Field(None, description="The field to compare; dots reach into objects and lists.")
     eq: Any = None
     ne: Any = None
     gt: int | float | str | None = None
@@ -70,6 +76,8 @@ class FilterOptions(Options):
     le: int | float | str | None = None
     is_in: list[Any] | None = None
     not_in: list[Any] | None = None
+    min_tokens: int | None = Field(None, ge=0, description="After tokenizing; a document's separator counts.")
+    max_tokens: int | None = Field(None, ge=0)
 
     @property
     def comparisons(self) -> dict[str, Any]:
@@ -78,7 +86,11 @@ class FilterOptions(Options):
 
     @property
     def has_rules(self) -> bool:
-        return bool(self.changed(leave_out={"fn", "column", "terms_column", "ignore_case"}))
+        return bool(self.changed(leave_out={*_NOT_FOR_RULES, "column", "terms_column", "ignore_case"}))
+
+    @property
+    def counts_tokens(self) -> bool:
+        return self.min_tokens is not None or self.max_tokens is not None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -90,12 +102,22 @@ class FilterOptions(Options):
             raise ValueError("min_chars is above max_chars, so nothing would pass")
         if self.max_script_ratio is not None and (self.min_script_ratio or 0) > self.max_script_ratio:
             raise ValueError("min_script_ratio is above max_script_ratio, so nothing would pass")
-        if self.fn is None and not self.has_rules:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise ValueError("min_tokens is above max_tokens, so nothing would pass")
+        if self.batched and self.fn is None:
+            raise ValueError("batched is for a function")
+        if self.fn is None and not self.has_rules and not self.counts_tokens:
             raise ValueError("give a function or a rule, such as min_chars")
         return self
 
 
 class _Keywords(TypedDict, total=False):
+    """Not parameters, since `eq=None` is a rule, and differs from leaving `eq` out."""
+
+    batched: bool
+    batch_size: int
+    min_tokens: int | None
+    max_tokens: int | None
     column: str
     min_chars: int | None
     max_chars: int | None
@@ -121,19 +143,30 @@ class _Keywords(TypedDict, total=False):
     not_in: Collection[object] | None
 
 
-@transform(FilterOptions, "records")
+@transform(FilterOptions, "records", "documents")
 def filter(source: Stage, fn: Callable[[Record], Any] | str | None = None, **rules: Unpack[_Keywords]) -> Stage:
     """Keep the records for which the pure function `fn` is true, and that pass every rule.
 
-    Rules look at the text in `column`, or compare a `field`. Each rule counts its own drops.
+    Rules look at the text in `column`, or compare a `field`. Each rule counts its own drops. With `batched=True`, `fn`
+    gets a dict of lists and gives a list of verdicts. After tokenizing, the rules are `min_tokens` and `max_tokens`.
+
+        sd.source("corpus/").filter(min_chars=200, field="score", ge=3).tokenize("gpt2").filter(min_tokens=64)
     """
     return filtered(source, FilterOptions.checked("filter", {"fn": fn, **rules}))
 
 
 def filtered(source: Stage, options: FilterOptions) -> Stage:
+    if source.kind == "documents":
+        if options.has_rules or options.fn:
+            raise ConfigError("filter cannot follow tokenizing, but for min_tokens and max_tokens. Put it before that.")
+        return TokenFilter(source, options.min_tokens, options.max_tokens)
+    if options.counts_tokens:
+        raise ConfigError("filter: min_tokens and max_tokens need tokens. Put that filter after tokenize or chat.")
     if options.has_rules:
         source = Filter(source, options, Terms(options) if options.terms or options.terms_file else None)
-    return source if options.fn is None else Keep(source, options.fn)
+    if options.fn is None:
+        return source
+    return BatchedKeep(source, options.fn, options.batch_size) if options.batched else Keep(source, options.fn)
 
 
 class Terms:
@@ -183,7 +216,7 @@ class Filter(PerItem[Records, Records]):
     terms: Terms | None
 
     def settings(self) -> dict[str, Any]:
-        settings = self.options.changed(leave_out={"fn", "terms", "terms_file", "terms_column"})
+        settings = self.options.changed(leave_out={*_NOT_FOR_RULES, "terms", "terms_file", "terms_column"})
         nulls = {name: None for name, value in self.options.comparisons.items() if value is None}
         patterns = {"regex": self.options.regex, "not_regex": self.options.not_regex}
         flags = {f"{name}_flags": int(p.flags) for name, p in patterns.items() if p and p.flags != re.UNICODE}
@@ -191,7 +224,7 @@ class Filter(PerItem[Records, Records]):
 
     def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
         field = self.options.field
-        fields = [field, field.partition(".")[0]] if field else []
+        fields = field_columns(field) if field else ()
         return with_column(later, *fields, *([self.options.column] if any(self._text_rules()) else []))
 
     def _text_rules(self) -> Iterator[tuple[str, Callable[[list[str]], NDArray[np.bool_]]]]:
@@ -237,11 +270,10 @@ class Filter(PerItem[Records, Records]):
     def _compare(self, record: Record, name: str, wanted: Any) -> bool | str:
         """Whether the record passes, or why it cannot be compared."""
         field = self.options.field or ""
-        value: Any = record
-        for key in [field] if field in record else field.split("."):
-            if value is not None and not (isinstance(value, dict) and key in value):
-                return missing_column(key, value if isinstance(value, dict) else {}, "Correct the filter's field.")
-            value = value and value[key]
+        try:
+            value = field_of(record, field, "Correct the filter's field.")
+        except NoSuchFieldError as error:
+            return str(error)
         example = next(iter(wanted), None) if name in {"is_in", "not_in"} else wanted
         if isinstance(value, str) and type(example) in {int, float}:  # numbers in CSV are text, and a null is blank
             with suppress(ValueError):
@@ -254,3 +286,26 @@ class Filter(PerItem[Records, Records]):
             return bool(_COMPARISONS[name](value, wanted))
         except TypeError:
             return f"its '{field}' is {value!r:.60}, which cannot be compared with {wanted!r}. Mend it or the rule."
+
+
+@dataclass(frozen=True, eq=False)
+class TokenFilter(PerItem[Documents, Documents]):
+    name = "filter"
+    filters_records = True
+
+    least: int | None
+    most: int | None
+
+    @property
+    def counts_tokens(self) -> bool:
+        return True
+
+    def settings(self) -> dict[str, Any]:
+        return {name: n for name, n in (("min_tokens", self.least), ("max_tokens", self.most)) if n is not None}
+
+    def apply(self, chunk: Documents, scope: Scope) -> Documents:
+        lengths = self.collator.lengths(chunk)
+        short, long = lengths < (self.least or 0), lengths > (np.inf if self.most is None else self.most)
+        scope.drop(chunk.tags[short], "min_tokens")
+        scope.drop(chunk.tags[long], "max_tokens")
+        return chunk.pick(np.flatnonzero(~(short | long))) if short.any() or long.any() else chunk

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Any, Self, TypedDict, Unpack
+from typing import Annotated, Any, Self
 
 import jinja2
 import numpy as np
@@ -99,19 +99,23 @@ class FormatOptions(Options):
         return self.one_of or [Alternative(template=self.template, messages=self.messages)]
 
 
-class _Keywords(TypedDict, total=False):
-    messages: Sequence[Mapping[str, str]] | None
-    one_of: Sequence[Mapping[str, object]] | None
-    column: str | None
-
-
 @transform(FormatOptions, "records")
-def format(source: Stage, template: str | None = None, **forms: Unpack[_Keywords]) -> Stage:
+def format(
+    source: Stage,
+    template: str | None = None,
+    *,
+    messages: Sequence[Mapping[str, str]] | None = None,
+    one_of: Sequence[Mapping[str, object]] | None = None,
+    column: str | None = None,
+) -> Stage:
     """Write `text` from a Jinja template, or `messages=` from a list of `role` and `content` templates.
 
     `one_of=` lists such alternatives, each with a `weight`; one is drawn for each record, anew on each pass.
+    `column=` names another column to write.
+
+        sd.source("articles.jsonl").format("{{ title }}: {{ body }}")
     """
-    return Format(source, FormatOptions.checked("format", {"template": template, **forms}))
+    return Format(source, FormatOptions.from_call("format", locals()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,11 @@
-"""`map`, `flat_map` and `filter` with the user's own function."""
+"""The stages that give one record at a time to a user's function."""
 
-import importlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from streamdata.core.chunks import Record, Records, pick_tags
 from streamdata.core.cursor import Scope
@@ -15,47 +13,9 @@ from streamdata.core.keyed import draw
 from streamdata.core.lane import Lane
 from streamdata.core.ragged import offsets_of
 from streamdata.core.reach import child_numbers
-from streamdata.core.stage import PerItem, Stage
-from streamdata.support.errors import DataError, first_line
-from streamdata.support.options import Options
+from streamdata.core.stage import PerItem
+from streamdata.support.errors import DataError
 from streamdata.transforms.records.function_identity import code_digests, name_of, surroundings
-from streamdata.transforms.registry import transform
-
-
-def _imported(given: Any) -> Any:
-    if not isinstance(given, str):
-        return given
-    module, colon, name = given.partition(":")
-    if not colon:
-        raise ValueError(f"name a function as module:name, not '{given}'")
-    try:
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-    except Exception as error:
-        raise ValueError(
-            f"'{given}' cannot be imported ({first_line(error)}). Put the module beside the config, or on PYTHONPATH"
-        ) from None
-    return found
-
-
-Function = Annotated[Callable[[Record], Any], BeforeValidator(_imported), WithJsonSchema({"type": "string"})]
-
-
-class FunctionOptions(Options):
-    fn: Function = Field(description="A pure function of one record; in YAML, module:name.")
-
-
-@transform(FunctionOptions, "records")
-def map(source: Stage, fn: Callable[[Record], Any] | str) -> Stage:
-    """Replace each record by what the pure function returns."""
-    return Map(source, FunctionOptions.checked("map", {"fn": fn}).fn)
-
-
-@transform(FunctionOptions, "records")
-def flat_map(source: Stage, fn: Callable[[Record], Any] | str) -> Stage:
-    """Replace each record by the records that the pure function returns or yields."""
-    return FlatMap(source, FunctionOptions.checked("flat_map", {"fn": fn}).fn)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +46,14 @@ class WithFunction(PerItem[Records, Records]):
             results.extend(self.checked(self.fn(record)) for record in chunk.records)
         except Exception as error:
             yield self.with_results(chunk.slice(0, len(results)), results, scope)
-            raise DataError(
-                f"{scope.locate(chunk.tags[len(results)])}: {self.name}({name_of(self.fn)}) failed with "
-                f"{type(error).__name__}: {error}. Mend the function, or filter such records out before it."
-            ) from error
+            raise self.failure(scope.locate(chunk.tags[len(results)]), error) from error
         yield self.with_results(chunk, results, scope)
+
+    def failure(self, place: str, error: Exception) -> DataError:
+        return DataError(
+            f"{place}: {self.name}({name_of(self.fn)}) failed with {type(error).__name__}: {error}. "
+            "Mend the function, or filter such records out before it."
+        )
 
 
 def _as_record(value: Any) -> Record:

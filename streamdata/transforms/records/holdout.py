@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -29,16 +29,16 @@ class HoldoutOptions(Options):
     column: str | None = Field(None, description="What to hash. Default: the conversation, the prompt or the text.")
 
 
-class _Keywords(TypedDict, total=False):
-    column: str | None
-
-
 @transform(HoldoutOptions, "records")
-def holdout(source: Stage, fraction: float, **options: Unpack[_Keywords]) -> Stage:
-    """Withhold this share of the records, by a hash of their content or of `column=`. See `validation`."""
+def holdout(source: Stage, fraction: float, *, column: str | None = None) -> Stage:
+    """Withhold `fraction` of the records, by a hash of their content or of `column`. `validation` gives them.
+
+    train = sd.source("corpus/").holdout(0.01).tokenize("gpt2").pack(1024)
+    valid = train.validation()
+    """
     if source.has("holdout"):
         raise ConfigError("holdout: these records already have one. Use one on each source, or one on the mix.")
-    return Holdout(source, HoldoutOptions.checked("holdout", {"fraction": fraction, **options}))
+    return Holdout(source, HoldoutOptions.from_call("holdout", locals()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -40,25 +40,25 @@ class PadOptions(Options):
     overflow: Literal["drop", "truncate", "error"] = Field("drop", description="A document longer than a row.")
 
 
-class _PackKeywords(TypedDict, total=False):
-    isolate: bool
-    strategy: Literal["concat", "best_fit"]
-    overflow: Overflow | None
-
-
-class _PadKeywords(TypedDict, total=False):
-    overflow: Literal["drop", "truncate", "error"]
-
-
 @transform(PackOptions, "documents")
-def pack(source: Stage, length: int, **options: Unpack[_PackKeywords]) -> Stage:
+def pack(
+    source: Stage,
+    length: int,
+    *,
+    isolate: bool | None = None,
+    strategy: Literal["concat", "best_fit"] | None = None,
+    overflow: Overflow | None = None,
+) -> Stage:
     """Rows of `length` tokens, with `input_ids` and unshifted `labels`.
 
     `isolate=True` adds `position_ids` that restart at each document. `strategy="best_fit"` keeps documents whole.
-    Both are the default for conversations.
+    Both are the default for conversations. Under best fit, `overflow=` says what becomes of a document that is longer
+    than a row: `"split"`, `"drop"`, `"truncate"` or `"error"`.
+
+        sd.source("corpus/").tokenize("gpt2").pack(1024, isolate=True)
     """
-    checked = PackOptions.checked("pack", {"length": length, **options})
-    if checked.overflow and "strategy" not in options and source.has("chat"):
+    checked = PackOptions.from_call("pack", locals())
+    if checked.overflow and strategy is None and source.has("chat"):
         checked = checked.model_copy(update={"strategy": "best_fit"})
     if checked.strategy == "concat":
         if checked.overflow:
@@ -74,10 +74,15 @@ def pack(source: Stage, length: int, **options: Unpack[_PackKeywords]) -> Stage:
 
 
 @transform(PadOptions, "documents")
-def pad(source: Stage, length: int, **options: Unpack[_PadKeywords]) -> Stage:
-    """One document a row, with `attention_mask`. `overflow=` is `"drop"` (counted), `"truncate"` or `"error"`."""
-    checked = PadOptions.checked("pad", {"length": length, **options})
-    return Pad(Fit(_packable(source, "pad"), checked.length, checked.overflow, "overflow" in options), checked)
+def pad(source: Stage, length: int, *, overflow: Literal["drop", "truncate", "error"] | None = None) -> Stage:
+    """One document in each row of `length` tokens, with `attention_mask`.
+
+    `overflow=` says what becomes of a longer one: `"drop"` (the default, counted), `"truncate"` or `"error"`.
+
+        sd.source("reviews.jsonl").tokenize("gpt2").pad(512, overflow="truncate")
+    """
+    checked = PadOptions.from_call("pad", locals())
+    return Pad(Fit(_packable(source, "pad"), checked.length, checked.overflow, overflow is not None), checked)
 
 
 def _packable(source: Stage, name: str) -> Stage:

@@ -100,7 +100,7 @@ class Chat(Encode):
         leave_out = set() if self.options.parse_special else {"parse_special"}  # here false is the default
         return self.options.changed(leave_out={"tokenizer", "accelerate", *leave_out})
 
-    def apply(self, chunk: Records, scope: Scope) -> Documents:
+    def encode(self, chunk: Records, scope: Scope) -> Documents:
         def warn(message: str) -> None:
             scope.lane.notices.warn(f"chat: {message}")
 
@@ -132,7 +132,7 @@ class Completions(Encode):
     def settings(self) -> dict[str, Any]:
         return self.options.as_settings(super().settings()) | {"template": None}
 
-    def apply(self, chunk: Records, scope: Scope) -> Documents:
+    def encode(self, chunk: Records, scope: Scope) -> Documents:
         chunk, texts = each_rendered(chunk, scope, self._texts)
         parse_special = self.options.parse_special is not False
         try:

@@ -38,8 +38,8 @@ class FramingMarkers:
     _verdicts: dict[tuple[int, str], str | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, separator: tuple[int, ...]) -> "FramingMarkers":
-        parting = {tokenizer.eos_id, tokenizer.bos_id, *(separator if len(separator) == 1 else ())}
+    def of(cls, tokenizer: Tokenizer, *markers: tuple[int, ...]) -> "FramingMarkers":
+        parting = {tokenizer.eos_id, tokenizer.bos_id, *(ids[0] for ids in markers if len(ids) == 1)}
         separators = tuple(text for text, token_id in tokenizer.added.items() if token_id in parting and text.strip())
         return cls(tuple(dict.fromkeys(filter(str.strip, [*separators, *tokenizer.special]))), separators)
 

@@ -45,6 +45,11 @@ class PairCollator(Collator):
 
     packs = False
 
+    def lengths(self, documents: Documents) -> np.ndarray:
+        """Of the prompt with the longer completion."""
+        middles = documents.values["rejected_start"]
+        return np.asarray(np.maximum(middles, documents.lengths - middles))
+
     def item(self, document: Documents) -> Arrays:
         """As TRL's collator takes it."""
         ids, middle = document.tokens["input_ids"], int(document.values["rejected_start"][0])
@@ -134,7 +139,7 @@ class Preferences(Encode):
         if scope.lane.count == 1 and "fitted" not in seen and seen & {"too_long", "answer_cut_off"}:
             raise DataError(f"Every pair was dropped: none fits {self.options.max_length} tokens. Raise max_length.")
 
-    def apply(self, chunk: Records, scope: Scope) -> Documents:
+    def encode(self, chunk: Records, scope: Scope) -> Documents:
         def warn(message: str) -> None:
             scope.lane.notices.warn(f"preferences: {message}")
 

@@ -75,10 +75,10 @@ class _Labelled(Collator):
 
     def item(self, document: Documents) -> Arrays:
         mask = {"attention_mask": np.ones_like(document.tokens["input_ids"])}
-        return document.tokens | mask | {name: array.reshape(()) for name, array in document.values.items()}
+        return document.tokens | mask | {name: array.reshape(()) for name, array in document.targets.items()}
 
     def batch(self, documents: Documents, padding_id: int) -> Arrays:
-        return super().batch(documents, padding_id) | {f"{name}s": array for name, array in documents.values.items()}
+        return super().batch(documents, padding_id) | {f"{name}s": array for name, array in documents.targets.items()}
 
     def blank(self, like: Documents, padding_id: int) -> Documents:
         values = {"decision_label": np.array([IGNORED_LABEL]), "tool_name_label": np.array([NO_TOOL])}
@@ -105,7 +105,7 @@ class ToolCalls(Encode):
     def settings(self) -> dict[str, Any]:
         return self.options.as_settings(super().settings())
 
-    def apply(self, chunk: Records, scope: Scope) -> Documents:
+    def encode(self, chunk: Records, scope: Scope) -> Documents:
         ids = {name: number for number, name in enumerate(self.tool_names)}
         kept, conversations, tools = [], [], []
         for position, record in enumerate(chunk.records):
