@@ -63,5 +63,4 @@ $(UV):
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[bench]'
 	$(INSTALL) --no-deps litdata==0.2.76  # it asks for torchvision, which it does not need here
-	$(INSTALL) --no-deps llama-models==0.3.0  # only for the file of Llama 3's tokenizer
 	touch $@ .venv/.base

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.inputs import converted, debian, derived, s3, tokenizer_files
+from benchmarks.inputs import debian, derived, s3, tokenizer_files
 from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
 from benchmarks.measuring.isolation import isolated
@@ -41,11 +41,8 @@ def warmed(folder: Path) -> Path:
 class Bench:
     def __init__(self, corpus: Path | None, scale: float, servers: ExitStack) -> None:
         self.scale, self._servers = scale, servers
-        self._port: int | None = None
         self.corpus = Corpus(corpus.resolve() if corpus else made(DATA / "corpus", debian.build))
         self.corpus.check()
-        if scale < 1:
-            self.corpus = self.thinned(round(1 / scale))
 
     def scaled(self, count: int) -> int:
         return max(1, int(count * self.scale))
@@ -54,24 +51,17 @@ class Bench:
         return self.scaled(tokens // (BATCH_SIZE * LENGTH))
 
     def made(self, name: str, make: Callable[..., None], *arguments: Any) -> Path:
-        return made(DATA / self.corpus.identity() / name, make, *arguments)
+        return made(DATA / self.corpus.identity / name, make, *arguments)
 
-    def derived(self, name: str, make: Callable[..., None], *arguments: Any) -> Corpus:
-        return Corpus(self.made(name, make, self.corpus, *arguments))
-
-    def thinned(self, every: int) -> Corpus:
-        return self.derived(f"one-in-{every}", derived.thinned, every)
-
-    def repeated(self, corpus: Corpus | None = None) -> Corpus:
-        name = f"{corpus.root.name if corpus else 'documents'}-{COPIES}x"
-        return Corpus(warmed(self.made(name, converted.repeated_and_indexed, corpus or self.corpus, COPIES)))
+    def repeated(self, derive: Callable[[Path, Corpus], None] | None = None) -> Corpus:
+        """Copies of the corpus, or of what `derive` makes of it."""
+        name = derive.__name__ if derive else "documents"
+        corpus = Corpus(self.made(name, derive, self.corpus)) if derive else self.corpus
+        return Corpus(warmed(self.made(f"{name}-{COPIES}x", derived.repeated, corpus, COPIES)))
 
     def tokenizer(self, name: str) -> TokenizerFiles:
-        return TokenizerFiles(made(DATA / "tokenizers" / name, tokenizer_files.make, name))
+        return TokenizerFiles(made(DATA / "tokenizers" / name, tokenizer_files.download, name))
 
-    def s3_port(self) -> int:
-        """Of a server that holds the repeated corpus as JSONL."""
-        folder = warmed(self.made("minio", s3.fill, self.repeated()))
-        if self._port is None:
-            self._port = self._servers.enter_context(s3.server(folder))
-        return self._port
+    def start_s3(self) -> int:
+        """Gives the port of a server that holds the repeated corpus as JSONL."""
+        return self._servers.enter_context(s3.server(warmed(self.made("minio", s3.fill, self.repeated()))))

@@ -31,18 +31,15 @@ VARIABLES = {
     "LITDATA_CACHE_DIR": str(DATA / "cache/litdata"),
     "DATA_OPTIMIZER_CACHE_FOLDER": str(DATA / "cache/litdata-chunks"),
     "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(DATA / "cache/litdata-inputs"),
-    "GLOO_SOCKET_IFNAME": "lo",
-    "ZEPHON_CATALOG_DIR": str(DATA / "cache/zephon"),
 }
 IMPORTS = (
     "torch", "transformers.models.auto.tokenization_auto", "transformers.models.gpt2.tokenization_gpt2", "awkward",
-    "gigatoken", "fastokens", "sentencepiece", "pyarrow.parquet", "pyarrow.compute", "datasets", "s3fs",
-    "zephon", "litdata",
+    "gigatoken", "fastokens", "sentencepiece", "pyarrow.parquet", "pyarrow.compute", "datasets", "s3fs", "litdata",
 )  # fmt: skip
-PACKAGES = ("torch", "tokenizers", "gigatoken", "fastokens", "datasets", "zephon", "litdata", "datatrove")
+PACKAGES = ("torch", "tokenizers", "gigatoken", "fastokens", "sentencepiece", "datasets", "litdata")
 
 
-def prepare(package: Path | None) -> None:
+def prepare() -> None:
     if sys.platform != "linux":
         raise BenchmarkError("The benchmarks need Linux, for fork, CPU affinity and PSS. Use a container.")
     if len(cores := sorted(os.sched_getaffinity(0))) < CORES:
@@ -51,13 +48,8 @@ def prepare(package: Path | None) -> None:
     os.environ.update(VARIABLES)
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)
-    # Programs that the cases start must find the same package.
-    os.environ["PYTHONPATH"] = folder = str((package or HERE.parent).resolve())
-    sys.path.insert(0, folder)
     import streamdata
 
-    if not streamdata.__file__.startswith(folder):
-        raise BenchmarkError(f"{folder} holds no streamdata package. Give the root of a checkout.")
     ours = [module.name for module in pkgutil.walk_packages(streamdata.__path__, "streamdata.", lambda _: None)]
     for name in (*IMPORTS, *(name for name in ours if name.split(".")[1] not in {"cli", "integrations", "__main__"})):
         with suppress(ImportError):  # the case that needs it will say so

@@ -1,30 +1,41 @@
 """What every contender shares."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 DATA = Path(os.environ.get("STREAMDATA_BENCH_DATA", HERE / "data")).resolve()
 
-LONG_S, SHORT_S = 20, 5  # how long a comparison with the peers runs, and a run with another setting of ours
+TURNS = 3
+RUN_S = 8
+SHORT_RUN_S = 4  # where the start weighs little, or is left out
 COPIES = 10
-RECORD_CHARS = 150
+SHORT_RECORD_CHARS = 150
 
 CORES = 2
 BATCH_SIZE = 8
 LENGTH = 2048
 LANES = 8
-PEER_BUFFER = 1000  # smaller than ours, which makes the peers faster
+PEER_BUFFER = 1000  # smaller than ours, which makes the peer faster
 MIN_CHARS = 100
 KOREAN = "korean"  # the source that also gets the script filter
 MIN_HANGUL = 0.1
 
+# The sizes of single cases that the pages state.
+COUNTED_EPOCHS = 10
+LONGER = 10  # times the headline run
+CAPPED_SOURCES, JOB_LANES = 200, 64
+WIDE_SOURCES, WIDE_RUN_S = 50, 30  # long enough for every shuffle window to have been filled again
+SITE_FILES, SITE_RECORDS, STEP_RECORDS = 256, 500, 256
+RESUMED_TOKENS = 200_000_000
+
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA3 = "llama-3"
 
 Figures = dict[str, Any]
+Contenders = dict[str, Callable[[], Figures]]  # by name; each call is one run
 
 
 class BenchmarkError(Exception):

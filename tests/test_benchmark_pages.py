@@ -1,13 +1,22 @@
 """The figures in the README and the manual are the benchmark's own."""
 
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.reporting import documents
+from benchmarks import runner
+from benchmarks.cases.catalog import CASES, Case
+from benchmarks.inputs.corpus import Corpus, write_jsonl
+from benchmarks.reporting import documents, tables
 from benchmarks.reporting.results import Results
+from benchmarks.settings import BenchmarkError
 
 ROOT = Path(__file__).parents[1]
+MACHINE = {"cores": 2, "cpu": "some", "memory_gb": 8, "versions": {}}
+CORPUS = {"identity": "a", "files": 1, "mb": 1}
+BENCH = SimpleNamespace(scale=1, scaled=int)
 
 
 @pytest.mark.parametrize("page", documents.PAGES)
@@ -17,18 +26,63 @@ def test_a_page_holds_the_kept_figures(page):
     assert documents.filled(text, Results(ROOT / "benchmarks/results.json")) == text, "make bench ARGS=--report"
 
 
-def test_a_rerun_is_merged_and_a_peer_is_shown_only_at_its_best(tmp_path):
-    def table_after(name, figures):
-        results = Results(tmp_path / "results.json")
-        machine = {"cores": 2, "cpu": "some", "memory_gb": 8, "versions": {}}
-        results.begin({"identity": "a", "files": 1, "mb": 1}, machine)
-        results.record(name, figures)
-        return documents.filled("<!-- bench: headline -->\nstale\n<!-- /bench -->", results)
+def test_the_pages_show_every_case_and_every_block_once(tmp_path):
+    asked = set()
 
-    assert "| streamdata | 61.0 |" in table_after("tokens", {"rate": 61e6})
-    assert "| LitData | not measured |" in table_after("tokens-litdata-workers", {"rate": 20e6})
-    assert "| LitData | not measured |" in table_after("tokens-litdata", {"error": "the process died"})
-    table = table_after("tokens-litdata", {"rate": 70e6})
-    assert "| LitData | 70.0 |" in table
-    assert "| streamdata | 61.0 |" in table
-    assert "stale" not in table
+    class Watched(Results):
+        def runs(self, case, contender):
+            asked.add(case)
+            return []
+
+    blocks = tables.blocks(Watched(tmp_path / "results.json"))
+    assert asked == set(CASES)
+    pages = "".join((ROOT / page).read_text() for page in documents.PAGES)
+    assert sorted(re.findall(r"<!-- bench: (\S+) -->", pages)) == sorted(blocks)
+
+
+def test_contenders_take_turns_and_a_failure_loses_only_its_own_figure(tmp_path):
+    order = []
+
+    def case(**rates):
+        def run(name):
+            order.append(name)
+            if not rates[name]:
+                raise BenchmarkError("the process died")
+            return {"rate": rates[name].pop(0) * 1e6}
+
+        return Case(lambda _: {name: lambda name=name: run(name) for name in rates}, 3, 1)
+
+    def without_inputs(_):
+        raise BenchmarkError("no inputs")
+
+    cases = {
+        "long": case(streamdata=[10, 60, 20], datasets=[7, 5, 6]),
+        "nested": Case(without_inputs, 3, 1),
+        "tokens": case(streamdata=[3, 2, 1], litdata=[90]),
+    }
+    results = Results(tmp_path / "results.json")
+    results.begin(CORPUS, MACHINE, keep=False)
+    assert runner.run(cases, BENCH, results, minutes=float("inf")) == ["nested", "tokens"]
+    assert order[:6] == ["streamdata", "datasets", "datasets", "streamdata", "streamdata", "datasets"]
+
+    blocks = tables.blocks(Results(results.path))
+    assert "| Long records | 20.0 | 6.0 |" in blocks["headline"]
+    assert "| Long records | 20.0 (10.0 to 60.0) | 6.0 (5.0 to 7.0) |" in blocks["throughput"]
+    assert "metadata | not measured | not measured |" in blocks["headline"]
+    assert "| Token shards | 2.0 |  | not measured |" in blocks["headline"]
+
+
+def test_figures_of_two_corpora_are_never_combined(tmp_path):
+    def corpus(text):
+        write_jsonl(tmp_path / text / "jsonl/web/part.jsonl", [{"text": text}])
+        return Corpus(tmp_path / text).description()
+
+    results = Results(tmp_path / "results.json")
+    results.begin(corpus("old"), MACHINE, keep=False)
+    results.record("long", {"runs": {"streamdata": [{"rate": 1}]}})
+    results.begin(corpus("old"), MACHINE, keep=True)
+    assert results.median("long", "streamdata") == 1
+    with pytest.raises(BenchmarkError, match="another corpus"):
+        results.begin(corpus("new"), MACHINE, keep=True)
+    results.begin(corpus("new"), MACHINE, keep=False)
+    assert not results.runs("long", "streamdata")

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from benchmarks.bench import Bench
 from benchmarks.inputs import derived, s3
-from benchmarks.inputs.corpus import SUFFIXES, Corpus
+from benchmarks.inputs.corpus import Corpus
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
-from benchmarks.settings import GPT2, LLAMA3, SMOLLM2
+from benchmarks.settings import GPT2, SMOLLM2
 
 
 @dataclass(frozen=True)
@@ -24,40 +24,31 @@ class Workload:
         root = self.corpus.root if self.port is None else f"s3://{s3.BUCKET}"
         return f"{root}/{self.layout}/{source}"
 
-    def pattern(self, source: str) -> str:
-        return f"{self.folder(source)}/*{SUFFIXES[self.layout]}"
+    def files(self) -> list[str]:
+        """Of all sources, which take turns."""
+        files = sorted(self.corpus.files(layout=self.layout), key=lambda file: file.name)
+        return [f"{self.folder(file.parent.name)}/{file.name}" for file in files]
 
-    def files(self, source: str) -> list[str]:
-        return [f"{self.folder(source)}/{file.name}" for file in self.corpus.files(source, self.layout)]
 
-
-def jsonl(bench: Bench) -> Workload:
+def long(bench: Bench) -> Workload:
     return Workload(bench.repeated(), bench.tokenizer(GPT2))
 
 
-def zstd(bench: Bench) -> Workload:
-    return replace(jsonl(bench), layout="zst")
-
-
-def parquet(bench: Bench) -> Workload:
-    return replace(jsonl(bench), layout="parquet")
-
-
-def from_s3(bench: Bench) -> Workload:
-    return replace(jsonl(bench), port=bench.s3_port())
-
-
-def llama3(bench: Bench) -> Workload:
-    return Workload(bench.repeated(), bench.tokenizer(LLAMA3))
-
-
-def smollm2(bench: Bench) -> Workload:
-    return Workload(bench.repeated(), bench.tokenizer(SMOLLM2))
+def nested(bench: Bench) -> Workload:
+    return Workload(bench.repeated(derived.nested_records), bench.tokenizer(GPT2))
 
 
 def short(bench: Bench) -> Workload:
-    return Workload(bench.repeated(bench.derived("short-records", derived.short_records)), bench.tokenizer(GPT2))
+    return Workload(bench.repeated(derived.short_records), bench.tokenizer(GPT2))
 
 
-def chat(bench: Bench) -> Workload:
-    return Workload(bench.repeated(bench.derived("chats", derived.conversations)), bench.tokenizer(SMOLLM2))
+def parquet(bench: Bench) -> Workload:
+    return replace(long(bench), layout="parquet")
+
+
+def from_s3(bench: Bench) -> Workload:
+    return replace(long(bench), port=bench.start_s3())
+
+
+def chats(bench: Bench) -> Workload:
+    return Workload(bench.repeated(derived.conversations), bench.tokenizer(SMOLLM2))

@@ -1,27 +1,19 @@
-"""A corpus is FOLDER/{jsonl,zst,parquet}/SOURCE/*: the same records, each with a `text`, in three layouts."""
+"""A corpus is FOLDER/{jsonl,parquet}/SOURCE/*: the same records, each with an `id` and a `text`, in two layouts."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import xxhash
 
-from benchmarks.settings import KOREAN, MIN_CHARS, MIN_HANGUL, BenchmarkError
+from benchmarks.settings import MIN_CHARS, BenchmarkError, Figures
 
-SUFFIXES = {"jsonl": ".jsonl", "zst": ".jsonl.zst", "parquet": ".parquet"}
+LAYOUTS = "jsonl", "parquet"
+PACKAGES = "packages.txt"  # what the corpus was built from, if that is known
 ROW_GROUP = 1000
-
-_HANGUL = re.compile("[\uac00-\ud7af]+")
-
-
-def keeps(source: str, text: str) -> bool:
-    """The pipeline's filter, for the peers."""
-    if len(text) < MIN_CHARS:
-        return False
-    return source != KOREAN or sum(map(len, _HANGUL.findall(text))) >= MIN_HANGUL * len(text)
 
 
 @dataclass(frozen=True)
@@ -33,26 +25,31 @@ class Corpus:
         return sorted({file.parent.name for file in self.files()})
 
     def files(self, source: str = "*", layout: str = "jsonl") -> list[Path]:
-        return sorted(self.root.glob(f"{layout}/{source}/*{SUFFIXES[layout]}"))
+        return sorted(self.root.glob(f"{layout}/{source}/*.{layout}"))
 
-    def shares(self) -> dict[str, float]:
-        """Of each source, by size."""
-        sizes = {name: sum(file.stat().st_size for file in self.files(name)) for name in self.sources}
-        return {name: size / sum(sizes.values()) for name, size in sizes.items()}
-
-    def texts(self, source: str = "*") -> Iterator[str]:
-        for file in self.files(source):
+    def texts(self) -> Iterator[str]:
+        for file in self.files():
             yield from kept_texts(file)
 
+    @cached_property
     def identity(self) -> str:
-        listing = [(file.relative_to(self.root).as_posix(), file.stat().st_size) for file in self.files()]
-        return xxhash.xxh32_hexdigest(msgspec.json.encode(listing))
+        """A digest of the names and bytes of the JSONL files."""
+        digest = xxhash.xxh3_64()
+        for file in self.files():
+            digest.update(file.relative_to(self.root).as_posix().encode())
+            digest.update(file.read_bytes())
+        return digest.hexdigest()
+
+    def description(self) -> Figures:
+        sizes, listed = [file.stat().st_size for file in self.files()], self.root / PACKAGES
+        packages = listed.read_text().split() if listed.exists() else []
+        return {"identity": self.identity, "files": len(sizes), "mb": round(sum(sizes) / 1e6), "packages": packages}
 
     def check(self) -> None:
         if not self.files():
             raise BenchmarkError(
-                f"{self.root} is no corpus. It needs jsonl/SOURCE/*.jsonl with a `text` in each record, "
-                "and for the cases of those layouts zst/SOURCE/*.jsonl.zst and parquet/SOURCE/*.parquet."
+                f"{self.root} is no corpus. It needs jsonl/SOURCE/*.jsonl with an `id` and a `text` in each record, "
+                "and for the case of Parquet the same records as parquet/SOURCE/*.parquet."
             )
 
 
@@ -62,7 +59,7 @@ def records(file: Path) -> Iterator[Any]:
 
 
 def kept_texts(file: Path) -> list[str]:
-    return [record["text"] for record in records(file) if keeps(file.parent.name, record["text"])]
+    return [record["text"] for record in records(file) if len(record["text"]) >= MIN_CHARS]
 
 
 def write_jsonl(file: Path, rows: Iterable[Any]) -> None:
@@ -75,9 +72,6 @@ def write_layouts(root: Path, source: str, stem: str, rows: Sequence[Any]) -> No
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    plain, packed, table = (root / layout / source for layout in SUFFIXES)
-    write_jsonl(plain / f"{stem}.jsonl", rows)
-    packed.mkdir(parents=True, exist_ok=True)
-    (packed / f"{stem}.jsonl.zst").write_bytes(pa.compress((plain / f"{stem}.jsonl").read_bytes(), "zstd", True))
-    table.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.Table.from_pylist(rows), table / f"{stem}.parquet", row_group_size=ROW_GROUP)
+    write_jsonl(root / "jsonl" / source / f"{stem}.jsonl", rows)
+    (folder := root / "parquet" / source).mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), folder / f"{stem}.parquet", row_group_size=ROW_GROUP)

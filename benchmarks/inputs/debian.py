@@ -1,4 +1,8 @@
-"""The default corpus: dictionaries, manuals and Korean help pages from Debian's packages. Nothing is installed."""
+"""The default corpus: dictionaries, manuals and Korean help pages from Debian's packages. Nothing is installed.
+
+The same packages give the same bytes. But apt takes the newest version that its lists name, the manuals get security
+updates, and Debian removes the versions that those replace. So the versions cannot be pinned, and are recorded.
+"""
 
 import gzip
 import html
@@ -10,8 +14,9 @@ import zlib
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
+from urllib.parse import unquote
 
-from benchmarks.inputs.corpus import write_layouts
+from benchmarks.inputs.corpus import PACKAGES, write_layouts
 from benchmarks.settings import KOREAN, BenchmarkError
 
 # For each source, its packages and which of their files hold the text.
@@ -25,7 +30,7 @@ SHORTEST_CHARS, LONGEST_CHARS = 2000, 6000
 
 _REMEDY = (
     "On Debian or Ubuntu, run `apt-get update` and try again. Elsewhere use a Debian container, or pass --corpus DIR "
-    "with 100 MB or more of your own text as DIR/jsonl/SOURCE/*.jsonl, each record with a `text`."
+    "with 100 MB or more of your own text as DIR/jsonl/SOURCE/*.jsonl, each record with an `id` and a `text`."
 )
 
 
@@ -34,7 +39,9 @@ def build(root: Path) -> None:
     for source, packages in SOURCES.items():
         rows: list[dict[str, str]] = []
         for package, pattern in packages.items():
-            for document in (document for text in _texts(package, pattern) for document in _documents(text)):
+            for document in (
+                document for text in _texts(package, pattern, root / PACKAGES) for document in _documents(text)
+            ):
                 if document and document not in seen:
                     seen.add(document)
                     rows.append({"id": f"{source}-{len(rows)}", "text": document})
@@ -55,12 +62,14 @@ def _output(*command: str, folder: str) -> str:
         ) from None
 
 
-def _texts(package: str, pattern: str) -> Iterator[str]:
+def _texts(package: str, pattern: str, listed: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         # Some only point to the package of the present version, such as linux-doc-6.1.
         versioned = re.findall(r"Depends: (\S+-doc\S*)", _output("apt-cache", "depends", package, folder=folder))
         _output("apt-get", "download", package, *versioned, folder=folder)
         for file in sorted(Path(folder).glob("*.deb")):
+            with listed.open("a") as names:
+                print(unquote(file.stem), file=names)
             with (
                 subprocess.Popen(["dpkg-deb", "--fsys-tarfile", file], stdout=subprocess.PIPE) as unpacking,
                 tarfile.open(fileobj=unpacking.stdout, mode="r|") as archive,

@@ -60,11 +60,11 @@ def _wait_for(port: int) -> None:
 
 
 def fill(out: Path, corpus: Corpus) -> None:
-    """The JSONL files, and the indexes beside them."""
+    """The JSONL files."""
     import botocore.session
 
     with server(out) as port:
         client = botocore.session.get_session().create_client("s3", endpoint_url=endpoint(port))
         client.create_bucket(Bucket=BUCKET)
-        for file in corpus.root.glob("jsonl/*/*"):
+        for file in corpus.files():
             client.put_object(Bucket=BUCKET, Key=file.relative_to(corpus.root).as_posix(), Body=file.read_bytes())

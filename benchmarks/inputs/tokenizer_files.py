@@ -1,13 +1,14 @@
 """Tokenizers as local folders, so that no timed run waits for the Hub."""
 
 from dataclasses import dataclass
-from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.settings import LLAMA3, BenchmarkError
+from benchmarks.inputs.corpus import Corpus
+from benchmarks.settings import BenchmarkError
 
-LLAMA3_SPECIAL_TOKENS = 256
+PIECES, TRAINED_ON_EVERY = 32_000, 8
 
 
 @dataclass(frozen=True)
@@ -29,28 +30,31 @@ class TokenizerFiles:
         return gigatoken.Tokenizer(self.folder / "tokenizer.json")
 
 
-def make(out: Path, name: str) -> None:
-    tokenizer = _llama3() if name == LLAMA3 else _download(name)
+def download(out: Path, name: str) -> None:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except OSError:
+        raise BenchmarkError(f"The tokenizer {name} cannot be fetched. Check that the Hub can be reached.") from None
     tokenizer.save_pretrained(out)
     (out / "eos").write_text(str(tokenizer.eos_token_id))
 
 
-def _download(name: str) -> Any:
-    from transformers import AutoTokenizer
+def train_sentencepiece(out: Path, corpus: Corpus) -> None:
+    """A BPE model that leaves text as it is and falls back to bytes, as those of language models do."""
+    import sentencepiece
 
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except OSError:
-        raise BenchmarkError(f"The tokenizer {name} cannot be fetched. Check that the Hub can be reached.") from None
-
-
-def _llama3() -> Any:
-    """From the ranks in Meta's own package, as the Hub's copy is gated. The converter's default pattern is theirs."""
-    from transformers import PreTrainedTokenizerFast
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
-    ranks = resources.files("llama_models") / "llama3/tokenizer.model"
-    special = ["<|begin_of_text|>", "<|end_of_text|>"]
-    special += [f"<|reserved_special_token_{number}|>" for number in range(LLAMA3_SPECIAL_TOKENS - len(special))]
-    built = TikTokenConverter(str(ranks), extra_special_tokens=special).converted()
-    return PreTrainedTokenizerFast(tokenizer_object=built, eos_token=special[1])
+    texts = islice(corpus.texts(), 0, None, TRAINED_ON_EVERY)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(line for text in texts for line in text.splitlines()),
+        model_prefix=str(out / "bpe"),
+        model_type="bpe",
+        vocab_size=PIECES,
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )

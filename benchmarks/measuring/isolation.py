@@ -26,15 +26,10 @@ def isolated(work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> T:
 
 
 def with_memory(work: Callable[[], Figures], timeout_s: float = TIMEOUT_S) -> Figures:
-    figures, samples_mb = with_memory_samples(work, timeout_s)
-    return figures | {"peak_mb": max(samples_mb)}
-
-
-def with_memory_samples(work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> tuple[T, list[float]]:
-    """Adds the PSS of the run and its workers over time, in MB above what they held after the imports."""
+    """Adds the peak PSS of the run and its workers, in MB above what they held after the imports."""
     samples: list[int] = []
-    result = _run(work, timeout_s, lambda pid: samples.append(_pss(pid)))
-    return result, [(sample - samples[0]) / 1e6 for sample in samples]
+    figures = _run(work, timeout_s, lambda pid: samples.append(_pss(pid)))
+    return figures | {"peak_mb": (max(samples) - samples[0]) / 1e6}
 
 
 def _pss(pid: int) -> int:
@@ -80,7 +75,7 @@ def _run(work: Callable[[], T], timeout_s: float, watch: Callable[[int], None]) 
 
 
 def _kill_with_workers(pid: int) -> None:
-    """They would slow the next run. torchrun's have groups of their own, and orphans are known only by their group."""
+    """They would slow the next run. Orphans are known only by their group."""
     with suppress(psutil.Error):
         run = psutil.Process(pid)
         for process in (*run.children(recursive=True), run):

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+import psutil
 import xxhash
 
 from benchmarks.measuring.isolation import isolated
@@ -12,7 +14,7 @@ from benchmarks.settings import BenchmarkError, Figures
 
 Build = Callable[[], Iterable[Any]]
 
-DIGESTED_BATCHES = 64
+DIGESTED_BATCHES = 16
 
 # Closing a loader can take long, and is not measured: the process is killed with its loader open.
 _left_open: list[Any] = []
@@ -22,57 +24,72 @@ def tokens_in(batch: Any) -> int:
     return int(batch["input_ids"].numel())
 
 
-def timed(build: Build, seconds: float = math.inf, size: Callable[[Any], int] = tokens_in) -> Figures:
-    """Up to the first batch after `seconds`. `build` is the set-up: it lists files and loads the tokenizer."""
+def timed(
+    build: Build, seconds: float = math.inf, size: Callable[[Any], int] = tokens_in, running: bool = False
+) -> Figures:
+    """Up to the first batch after `seconds`. `build` is the set-up: it lists files and loads the tokenizer.
+
+    With `running`, the seconds and the rate leave out the wait for the first batch, which would hide a part of the
+    difference between two short runs. `cpu_ns` is the CPU time for each token, over all processes.
+    """
     began = perf_counter()
     loader = build()
-    started = last = perf_counter()
+    cpu_s, started = _cpu_s(), perf_counter()
     _left_open.append(batches := iter(loader))
-    tokens, waits = 0, []
+    tokens, first, last = 0, None, started
     for batch in batches:
-        now = perf_counter()
-        waits.append(now - last)
-        tokens, last = tokens + size(batch), now
-        if now - started >= seconds and len(waits) > 1:
+        tokens, last = tokens + size(batch), perf_counter()
+        if first is None:
+            first = last
+        elif last - (first if running else started) >= seconds:
             break
-    if not tokens or last - started < seconds < math.inf:
+    if first in {None, last} or last - started < seconds < math.inf:
         raise BenchmarkError(f"the batches ended after {last - started:.1f} s")
     return {
-        "rate": tokens / (last - started),
+        "rate": tokens / (last - (first if running else started)),
+        "cpu_ns": (_cpu_s() - cpu_s) / tokens * 1e9,
         "tokens": tokens,
-        "total_s": last - started,
         "setup_s": started - began,
-        "first_batch_s": waits[0],
-        "longest_wait_s": max(waits[1:], default=0.0),
+        "first_batch_s": first - started,
     }
 
 
-def timed_with_digest(build: Build, seconds: float) -> Figures:
-    """Adds a digest of the first batches, to show that a setting changes no row."""
-    digest, batches = xxhash.xxh3_64(), 0
-
-    def size(batch: Any) -> int:
-        nonlocal batches
-        batches += 1
-        if batches <= DIGESTED_BATCHES:
-            digest.update(batch["input_ids"].contiguous().numpy())
-        return tokens_in(batch)
-
-    figures = timed(build, seconds, size)
-    return figures | ({"digest": digest.hexdigest()} if batches >= DIGESTED_BATCHES else {})
+def _cpu_s() -> float:
+    run, total = psutil.Process(), 0.0
+    for process in (run, *run.children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
-def compared(changed: Build, plain: Build, seconds: float) -> Figures:
-    """Two runs of each, in an order in which a machine whose speed drifts treats both alike.
-
-    The wait for the first batch is left out, as it would hide a part of the difference in runs this short.
-    """
-    order = changed, plain, plain, changed
-    runs = [isolated(lambda build=build: timed(build, seconds)) for build in order]
-    rates = [run["tokens"] / (run["total_s"] - run["first_batch_s"]) for run in runs]
-    return {"rate": (rates[0] + rates[3]) / 2, "plain_rate": (rates[1] + rates[2]) / 2}
+def peer(build: Build, seconds: float, size: Callable[[Any], int] = tokens_in) -> Callable[[], Figures]:
+    """A contender that is timed in a process of its own."""
+    return lambda: isolated(lambda: timed(build, seconds, size))
 
 
-def first_batch(loader: Iterable[Any]) -> Any:
-    _left_open.append(batches := iter(loader))
-    return next(batches)
+def ours(build: Build, seconds: float = math.inf, *, running: bool = False) -> Callable[[], Figures]:
+    """The same with a digest of the first batches, to show that a setting changes no row."""
+
+    def run() -> Figures:
+        digest, batches = xxhash.xxh3_64(), 0
+
+        def size(batch: Any) -> int:
+            nonlocal batches
+            batches += 1
+            if batches <= DIGESTED_BATCHES:
+                digest.update(batch["input_ids"].contiguous().numpy())
+            return tokens_in(batch)
+
+        figures = timed(build, seconds, size, running)
+        return figures | ({"digest": digest.hexdigest()} if batches >= DIGESTED_BATCHES else {})
+
+    return lambda: isolated(run)
+
+
+def first_batch(build: Build) -> tuple[float, Any]:
+    """The seconds that it takes, with set-up, and the batch."""
+    began = perf_counter()
+    _left_open.append(batches := iter(build()))
+    batch = next(batches)
+    return perf_counter() - began, batch

@@ -1,39 +1,32 @@
 """The throughput chart: a panel for each kind of data, and a bar for each contender."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.reporting.results import NotMeasuredError, Results
-from benchmarks.reporting.tables import CONTENDERS, WORKLOADS, millions
+from benchmarks.reporting.results import Results
+from benchmarks.reporting.tables import CONTENDERS, CONTESTS, MISSING, millions
+from benchmarks.settings import CORES
 
-COLOURS = {"streamdata": "#1f6feb", "The floor": "#d8dde3"}
+COLOURS = {"streamdata": "#1f6feb", "floor": "#d8dde3"}
 PEERS = "#8b96a3"
 
 
 def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = {title: rates for name, title in WORKLOADS.items() if (rates := _rates(results, name))}
-    if not panels:
-        return
-    heights = [len(rates) for rates in panels.values()]
-    figure = Figure(figsize=(7, 0.22 * sum(heights) + 0.5 * len(heights) + 0.4), layout="constrained")
-    plots = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for plot, (title, rates) in zip(plots, panels.items(), strict=True):
-        bars = plot.barh(list(rates), list(rates.values()), color=[COLOURS.get(name, PEERS) for name in rates])
-        plot.bar_label(bars, [millions(rate) for rate in rates.values()], padding=3)
+    heights = [1 + len(peers) for _, peers in CONTESTS.values()]
+    figure = Figure(figsize=(7, 0.22 * sum(heights) + 0.42 * len(heights) + 0.4), layout="constrained")
+    plots = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    for plot, (case, (title, peers)) in zip(plots, CONTESTS.items(), strict=True):
+        names = "streamdata", *peers
+        rates = [results.median(case, name) if results.runs(case, name) else 0 for name in names]
+        labels, colours = [CONTENDERS[name].strip("`") for name in names], [COLOURS.get(name, PEERS) for name in names]
+        bars = plot.barh(labels, rates, color=colours)
+        plot.bar_label(bars, [millions(rate) if rate else MISSING for rate in rates], padding=3)
         plot.set_title(title, loc="left", fontweight="bold", fontsize=10)
         plot.set_xticks([])
         plot.margins(x=0.1)
         plot.invert_yaxis()
         plot.spines[["top", "right", "bottom"]].set_visible(False)
-    plots[-1].set_xlabel(f"Million tokens a second on {results.machine['cores']} cores; each panel has its own scale")
+    plots[-1].set_xlim(left=0)
+    plots[-1].set_xlabel(f"Million tokens a second on {CORES} cores")
     figure.savefig(path, dpi=130)
-
-
-def _rates(results: Results, workload: str) -> dict[str, float]:
-    rates = {}
-    for contender, cases in CONTENDERS.items():
-        with suppress(KeyError, NotMeasuredError):
-            rates[contender.strip("`")] = results.rate(*cases[workload])
-    return rates

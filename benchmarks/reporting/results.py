@@ -1,8 +1,8 @@
-"""One JSON file of figures. A rerun replaces only its own cases."""
+"""One JSON file with the figures of every run, all of one corpus."""
 
 import json
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 from benchmarks.settings import BenchmarkError, Figures
 
@@ -19,31 +19,32 @@ class Results:
         self.machine: Figures = stored.get("machine", {})
         self.cases: dict[str, Figures] = stored.get("cases", {})
 
-    def begin(self, corpus: Figures, machine: Figures) -> None:
-        if self.cases and self.corpus != corpus:
-            raise BenchmarkError(f"{self.path} holds figures of another corpus. Remove it, or pass --results FILE.")
+    def begin(self, corpus: Figures, machine: Figures, *, keep: bool) -> None:
+        """With `keep`, the cases that are not run again stay. Otherwise no earlier figure does."""
+        if not keep:
+            self.cases = {}
+        elif self.cases and self.corpus["identity"] != corpus["identity"]:
+            raise BenchmarkError(f"{self.path} holds figures of another corpus. Run all cases, or pass --results FILE.")
         self.corpus, self.machine = corpus, machine
 
-    def record(self, name: str, figures: Figures) -> None:
-        self.cases[name] = figures
+    def record(self, case: str, outcome: Figures) -> None:
+        self.cases[case] = outcome
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(".partial")
         whole = {"corpus": self.corpus, "machine": self.machine, "cases": self.cases}
         partial.write_text(json.dumps(whole, indent=1) + "\n")
         partial.replace(self.path)
 
-    def get(self, name: str, key: str) -> Any:
-        if key not in self.cases.get(name, {}):
-            raise NotMeasuredError(f"{name} {'failed' if name in self.cases else 'was not run'}")
-        return self.cases[name][key]
+    def runs(self, case: str, contender: str) -> list[Figures]:
+        return list(self.cases.get(case, {}).get("runs", {}).get(contender, ()))
 
-    def rate(self, *names: str) -> float:
-        """The best of these. If one is missing there is no figure, rather than a flattering one."""
-        return max(self.get(name, "rate") for name in names)
+    def median(self, case: str, contender: str, key: str = "rate") -> float:
+        if not (runs := self.runs(case, contender)):
+            raise NotMeasuredError(f"{case} {contender} {'failed' if case in self.cases else 'was not run'}")
+        return float(median(run[key] for run in runs))
 
-    def kept_share(self, name: str) -> float:
-        """Of the rate without the option that the case is about."""
-        return self.rate(name) / self.get(name, "plain_rate")
+    def ratio(self, case: str, contender: str, other: str, key: str = "rate") -> float:
+        return self.median(case, contender, key) / self.median(case, other, key)
 
 
 def summary(figures: Figures) -> str:
@@ -53,8 +54,6 @@ def summary(figures: Figures) -> str:
 
 
 def _plain(value: object) -> str:
-    if isinstance(value, dict):
-        return f"({summary(value)})"
     if isinstance(value, int | float) and value >= 1e5:
         return f"{value / 1e6:.4g} M"
     return f"{value:.4g}" if isinstance(value, float) else str(value)

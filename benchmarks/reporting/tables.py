@@ -1,117 +1,26 @@
 """The parts of the README and of docs/performance.md that hold figures, as Markdown."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
+from benchmarks import settings
 from benchmarks.reporting.results import NotMeasuredError, Results
+from benchmarks.settings import RUN_S, SHORT_RUN_S, TURNS
 
-LITDATA = "tokens-litdata", "tokens-litdata-workers"
-WORKLOADS = {
-    "jsonl": "JSONL",
-    "parquet": "Parquet",
-    "s3": "JSONL from S3",
-    "llama3": "JSONL, Llama 3's tokenizer",
-    "short": "Records of 150 characters",
-    "chat": "Chats, SmolLM2's tokenizer",
-    "tokens": "Token shards",
-}
-# For each contender and workload, the cases of which the best counts.
-CONTENDERS = {
-    "streamdata": {name: [name] for name in WORKLOADS},
-    "`datasets`": {name: [f"{name}-datasets"] for name in WORKLOADS if name != "tokens"},
-    "Zephon": {name: [f"{name}-zephon"] for name in WORKLOADS if name not in {"chat", "tokens"}},
-    "LitData": {"tokens": LITDATA},
-    "The floor": {name: [f"{name}-floor"] for name in ("jsonl", "llama3", "short")},
-}
-SETTINGS = {
-    "two-workers": "Two workers",
-    "no-workers": "No workers",
-    "one-core": "No workers, on one core",
-    "dataloader": "A plain `DataLoader`",
-    "zstd": "JSONL compressed with zstd",
-    "insertions": "2% of the tokens replaced by insertions",
-    "smollm2": "SmolLM2's tokenizer, which runs on fastokens",
-    "smollm2-plain": "The same with `accelerate=False`",
-}
-SLOWER_DATASETS = {
-    "jsonl-interleaved": "Mixing with `interleave_datasets`",
-    "jsonl-tokenizers": "With `tokenizers` in place of gigatoken",
-}
-HEADLINE = (
-    ("Raw JSONL", "streamdata", ["jsonl"]),
-    ("Raw JSONL", "`datasets`, tuned, with the same fast tokenizer", ["jsonl-datasets"]),
-    ("Raw JSONL", "The same, mixing with `interleave_datasets`", ["jsonl-interleaved"]),
-    ("Raw JSONL", "Zephon, tuned, with the same fast tokenizer", ["jsonl-zephon"]),
-    ("Raw JSONL", "`datasets`, tuned, with its usual tokenizer", ["jsonl-tokenizers"]),
-    ("Token shards", "streamdata", ["tokens"]),
-    ("Token shards", "LitData", LITDATA),
-)
-# What was measured, the case, and how its figures are written.
-# fmt: off
-COSTS = {
-    "starting": (
-        ("Set-up, and then the first batch, from local JSONL", "jsonl", "{setup_s:.1f} s and {first_batch_s:.1f} s"),
-        ("The same from S3", "s3", "{setup_s:.1f} s and {first_batch_s:.1f} s"),
-        ("Listing 100,000 local files, and then the first batch, with set-up", "many-files",
-         "{listing_s:.1f} s and {after_listing_s:.1f} s"),
-        ("Planning 10 million insertions", "plan", "{total_s:.1f} s and {peak_mb:.0f} MB"),
-        ("From a state to the first batch, with set-up, at 10% and at 90% of a run", "resume",
-         "{resume_10_s:.1f} s and {resume_90_s:.1f} s"),
-        ("The same by `continue_from`, with another seed and row length", "resume",
-         "{continue_10_s:.1f} s and {continue_90_s:.1f} s"),
-        ("The size of that state, for 8 lanes and 3 sources", "resume", "{state_kb:.0f} KB"),
-        ("From a state to the first batch when a run is continued for the 1st and the 100th time in a pass", "chain",
-         "{first_s:.1f} s and {last_s:.1f} s"),
-        ("The state of the first of those runs, and the largest", "chain", "{first_kb:.0f} KB and {largest_kb:.0f} KB"),
-    ),
-    "mixing": (
-        ("A true shuffle", "mixing", "{true_sites:.0f} sites"),
-        *(
-            (title, "mixing", "{X_sites:.0f} sites, {X_peak_mb:.0f} MB, {X_first_batch_s:.1f} s".replace("X", layout))
-            for layout, title in {"jsonl": "JSONL", "parquet": "Parquet", "zst": "JSONL compressed with zstd"}.items()
-        ),
-    ),
-    "counting": (
-        ("`streamdata rehearse` of a run of a billion tokens", "rehearse", "{millions:.1f} M tokens/s"),
-        ("The size of its bookmarks", "rehearse", "{bookmarks_mb:.1f} MB"),
-        ("A seek in that run, and the first batch, after set-up", "rehearse", "{seek_s:.1f} s"),
-        ("`epochs` with bookmarks, against `steps`", "epochs", "{kept:.0%} of the rate"),
-        ("The longest wait for a batch, the change of epoch included", "epochs", "{longest_wait_s:.1f} s"),
-        ("Counting 50,000 chats for three epochs, with set-up", "count-chats", "{total_s:.0f} s"),
-    ),
-    "cluster": (
-        ("Read by 8 ranks on 2 lanes with `relay=True`, and by one process", "relay",
-         "{ranks_mb:.0f} MB and {one_process_mb:.0f} MB"),
-        ("JSONL from S3, with 50 ms added to each request", "s3-delayed", "{millions:.1f} M tokens/s"),
-        ("S3 requests for each GB, read in order and shuffled", "requests",
-         "{in_order_per_gb:.0f} and {shuffled_per_gb:.0f}"),
-        ("One of 64 lanes of a 100-source mix on S3: set-up, first batch and memory", "hosted-lane",
-         "{setup_s:.1f} s, {first_batch_s:.1f} s and {peak_mb:.0f} MB"),
-        (
-            "50 weighted, shuffled sources on 8 lanes in one process: first batch and memory",
-            "wide-mix",
-            "{first_batch_s:.1f} s and {peak_mb:.0f} MB",
-        ),
-    ),
-    "options": (
-        ("`source_ids=True`", "source-ids", "{kept:.0%} of the rate"),
-        ("A source of 89 short records that gives 1% of the tokens", "tiny-source", "{kept:.0%} of the rate"),
-    ),
-    "contamination": (
-        ("`decontaminate`", "decontaminate", "{millions:.1f} MB/s, in {peak_mb:.0f} MB"),
-        ("Its set-up, which indexes the items", "decontaminate", "{setup_s:.1f} s"),
-        ("datatrove's n-gram filter, with its index built beforehand", "decontaminate",
-         "{datatrove_millions:.2f} MB/s, in {datatrove_peak_mb:.0f} MB"),
-    ),
-    "memory": (
-        ("Peak memory in the first tenth of the run", "new-words", "{first_tenth_mb:.0f} MB"),
-        ("In its first half", "new-words", "{first_half_mb:.0f} MB"),
-        ("In all of it", "new-words", "{peak_mb:.0f} MB"),
-        ("Its rate", "new-words", "{millions:.1f} M tokens/s"),
-    ),
-}
-# fmt: on
 MISSING = "not measured"
+CONTENDERS = {"streamdata": "streamdata", "datasets": "`datasets`", "litdata": "LitData", "floor": "The floor"}
+# For each case, its title and its peers.
+CONTESTS = {
+    "long": ("Long records", ("datasets", "floor")),
+    "nested": ("Long records with nested metadata", ("datasets", "floor")),
+    "short": (f"Records of {settings.SHORT_RECORD_CHARS} characters", ("datasets", "floor")),
+    "parquet": ("Long records in Parquet", ("datasets",)),
+    "s3": ("Long records from S3", ("datasets",)),
+    "chats": ("Chats", ("datasets",)),
+    "tokens": ("Token shards", ("litdata",)),
+}
+HEADLINE = "long", "nested", "short", "chats", "tokens"
+LAYOUTS = {"jsonl": "JSONL", "parquet": "Parquet", "zstd": "JSONL compressed with zstd"}
+SECONDS, MEGABYTES = "{:.1f} s", "{:,.0f} MB"
 
 
 def millions(rate: float) -> str:
@@ -125,8 +34,12 @@ def _or_missing(text: Callable[[], str]) -> str:
         return MISSING
 
 
-def _rate(results: Results, names: Sequence[str]) -> str:
-    return _or_missing(lambda: millions(results.rate(*names))) if names else ""
+def _figure(results: Results, case: str, contender: str, key: str, form: str) -> str:
+    return _or_missing(lambda: form.format(results.median(case, contender, key)))
+
+
+def _rate(results: Results, case: str, contender: str) -> str:
+    return _or_missing(lambda: millions(results.median(case, contender)))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -134,54 +47,139 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _cost(results: Results, name: str, form: str) -> str:
-    results.get(name, "case_s")
-    figures = dict(results.cases[name])
-    if "error" in figures:
-        return MISSING
-    figures |= {key.replace("rate", "millions"): value / 1e6 for key, value in figures.items() if key.endswith("rate")}
-    if "plain_rate" in figures:
-        figures["kept"] = results.kept_share(name)
-    return form.format_map(figures)
+def _contests(results: Results, cases: Iterable[str], contenders: Sequence[str], cell: Callable[..., str]) -> str:
+    rows = []
+    for case in cases:
+        title, peers = CONTESTS[case]
+        rows.append(
+            [title, *(cell(results, case, name) if name in {"streamdata", *peers} else "" for name in contenders)]
+        )
+    return _table(["Data", *(CONTENDERS[name] for name in contenders)], rows)
 
 
-def _machine(results: Results) -> str:
-    if not results.cases:
-        return f"The figures are {MISSING} yet."
-    machine, corpus = results.machine, results.corpus
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+def _headline(results: Results) -> str:
     return (
-        f"The machine has {machine['cores']} cores ({machine['cpu']}), {machine['memory_gb']} GB and Linux. "
-        f"The corpus is {corpus['mb']} MB of JSONL in {corpus['files']} files.\nThe versions are {versions}."
+        f"Millions of tokens a second, shuffled and packed, on {settings.CORES} cores. Each figure is the median of "
+        f"{TURNS} runs. `datasets` is tuned, and has\nthe same fast tokenizer.\n\n"
+        + _contests(results, HEADLINE, ("streamdata", "datasets", "litdata"), _rate)
     )
 
 
-def _profile(results: Results) -> str:
-    shares = results.cases.get("profile", {}).get("shares")
-    rows = [[part, f"{share:.0%}"] for part, share in shares.items() if share >= 0.005] if shares else [[MISSING, ""]]
-    return _table(["Part", "Share of the time"], rows)
+def _rate_and_range(results: Results, case: str, contender: str) -> str:
+    if not (rates := [run["rate"] for run in results.runs(case, contender)]):
+        return MISSING
+    return f"{_rate(results, case, contender)} ({millions(min(rates))} to {millions(max(rates))})"
+
+
+def _options(results: Results) -> str:
+    def row(title: str, case: str, contender: str, form: str = "{:.0%}") -> list[str]:
+        ratio = _or_missing(lambda: form.format(results.ratio(case, contender, "plain")))
+        return [title, *(_rate(results, case, name) for name in (contender, "plain")), ratio]
+
+    rows = [
+        row("`keep` of one column", "columns", "keep"),
+        row("`attach` of one file of scores, and a filter on them", "columns", "attach"),
+        row("`max_passes` and `ramp=True` in a weighted mix", "budgets", "capped"),
+        row("The accelerator of a BPE SentencePiece `.model`", "sentencepiece", "accelerated", "{:.1f} times"),
+    ]
+    return _table(["Option", "With it", "Without it", "Ratio"], rows)
+
+
+def _starting(results: Results) -> str:
+    def seconds(case: str, key: str, contender: str = "streamdata") -> str:
+        return _figure(results, case, contender, key, SECONDS)
+
+    def counting() -> str:
+        passes = results.ratio("epochs", "many", "one", "total_s")
+        return f"{seconds('epochs', 'total_s', 'many')}, the time of {passes:.1f} passes"
+
+    def first_pass() -> str:
+        tokens = results.median("epochs", "one", "epoch_tokens")
+        return f"{seconds('epochs', 'total_s', 'one')} for {tokens / 1e6:.0f} million tokens"
+
+    resumed = f"{settings.RESUMED_TOKENS // 10**6} million tokens into a run"
+    rows = [
+        ["Set-up, for long records", seconds("long", "setup_s")],
+        ["The first batch after that", seconds("long", "first_batch_s")],
+        [f"A resume {resumed}, with set-up and the first batch", seconds("resume", "resume_s")],
+        ["The same by `continue_from`, with another seed and row length", seconds("resume", "continue_s")],
+        ["The size of that state", _figure(results, "resume", "streamdata", "state_kb", "{:.0f} KB")],
+        ["Counting for `epochs(1)`, which is one pass", _or_missing(first_pass)],
+        [f"Counting for `epochs({settings.COUNTED_EPOCHS})`", _or_missing(counting)],
+    ]
+    return _table(["What", "Measured"], rows)
+
+
+def _shuffling(results: Results) -> str:
+    forms = {"sites": "{:.0f}", "start_s": SECONDS, "peak_mb": MEGABYTES}
+    rows = [
+        [title, *(_figure(results, "shuffling", layout, key, form) for key, form in forms.items())]
+        for layout, title in LAYOUTS.items()
+    ]
+    true = ["A true shuffle, worked out", _figure(results, "shuffling", "jsonl", "true_sites", "{:.0f}"), "", ""]
+    return (
+        f"The corpus has {settings.SITE_FILES} files and sites of {settings.SITE_RECORDS} records. A step has "
+        f"{settings.STEP_RECORDS} records, from {settings.LANES} lanes in one process.\n\n"
+        + _table(["Files", "Sites in a step", "First batch", "Memory"], [*rows, true])
+    )
+
+
+def _memory(results: Results) -> str:
+    lengths = {"headline": RUN_S, "longer": settings.LONGER * RUN_S}
+    rows = [
+        [f"Long records, for {seconds} seconds", _figure(results, "memory", name, "peak_mb", MEGABYTES)]
+        for name, seconds in lengths.items()
+    ]
+    return _table(["Run", "Peak memory"], rows)
+
+
+def _large_jobs(results: Results) -> str:
+    def capped(title: str, contender: str) -> list[str]:
+        forms = {"start_s": SECONDS, "peak_mb": MEGABYTES}
+        figures = (_figure(results, "capped-sources", contender, key, form) for key, form in forms.items())
+        return [f"{settings.CAPPED_SOURCES} capped sources on {title}, up to the first batch", *figures]
+
+    def wide_start() -> str:
+        return SECONDS.format(
+            sum(results.median("wide-mix", "streamdata", key) for key in ("setup_s", "first_batch_s"))
+        )
+
+    wide = f"{settings.WIDE_SOURCES} sources on {settings.LANES} lanes, for {settings.WIDE_RUN_S} seconds"
+    rows = [
+        capped("a run's only lane", "only-lane"),
+        capped(f"one lane of {settings.JOB_LANES}", "one-of-many"),
+        [wide, _or_missing(wide_start), _figure(results, "wide-mix", "streamdata", "peak_mb", MEGABYTES)],
+    ]
+    return _table(["Mix", "First batch, with set-up", "Peak memory"], rows)
+
+
+def _method(results: Results) -> str:
+    machine, corpus = results.machine, results.corpus
+    rows = [
+        ["Batches", f"{settings.BATCH_SIZE} rows of {settings.LENGTH:,} tokens"],
+        ["streamdata", f"{settings.LANES} lanes, {settings.CORES} workers and the default shuffle"],
+        ["`datasets`", f"{settings.CORES} workers and a shuffle buffer of {settings.PEER_BUFFER:,} records"],
+        ["Runs of a rate", f"{TURNS} of {RUN_S} s; of {SHORT_RUN_S} s for the floor, token shards and options"],
+    ]
+    if results.cases:
+        size = f"{corpus['mb']} MB of JSONL in {corpus['files']} files"
+        rows += [
+            ["Corpus", f"{settings.COPIES} copies of {size}, with the digest `{corpus['identity']}`"],
+            ["Machine", f"{machine['cores']} cores ({machine['cpu']}), {machine['memory_gb']} GB, Linux"],
+            ["Versions", ", ".join(f"{name} {version}" for name, version in machine["versions"].items())],
+        ]
+    return _table(["What", "Setting"], rows)
 
 
 def blocks(results: Results) -> dict[str, str]:
     """By the name in their markers."""
-    contest = [
-        [title, *(_rate(results, cases.get(name, ())) for cases in CONTENDERS.values())]
-        for name, title in WORKLOADS.items()
-    ]
-    costs = {
-        block: [[what, _or_missing(partial(_cost, results, name, form))] for what, name, form in rows]
-        for block, rows in COSTS.items()
-    }
     return {
-        "headline": _table(["From", "Loader", "M tokens/s"], [[*row[:2], _rate(results, row[2])] for row in HEADLINE]),
-        "machine": _machine(results),
-        "throughput": _table(["Data", *CONTENDERS], contest),
-        "datasets": _rates("`datasets` on JSONL", results, SLOWER_DATASETS),
-        "settings": _rates("Setting", results, SETTINGS),
-        "profile": _profile(results),
-        **{block: _table(["What", "Measured"], rows) for block, rows in costs.items()},
+        "headline": _headline(results),
+        "throughput": _contests(results, CONTESTS, list(CONTENDERS), _rate_and_range),
+        "options": _options(results),
+        "starting": _starting(results),
+        "shuffling": _shuffling(results),
+        "memory": _memory(results),
+        "large-jobs": _large_jobs(results),
+        "method": _method(results),
     }
-
-
-def _rates(heading: str, results: Results, titles: dict[str, str]) -> str:
-    return _table([heading, "M tokens/s"], [[title, _rate(results, [name])] for name, title in titles.items()])

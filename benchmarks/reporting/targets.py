@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.reporting.results import NotMeasuredError, Results
-from benchmarks.reporting.tables import LITDATA, millions
 
 Value = Callable[[Results], float]
 
-# Storage, workers, cores and accelerators must not change a row.
+# Storage, accelerators and kept columns must not change a row. `Results` holds the runs of one corpus only.
 SAME_ROWS = (
-    ("jsonl", "s3", "s3-delayed", "two-workers", "no-workers", "one-core", "dataloader"),
-    ("smollm2", "smollm2-plain"),
+    (("long", "streamdata"), ("s3", "streamdata"), ("columns", "plain"), ("columns", "keep")),
+    (("sentencepiece", "accelerated"), ("sentencepiece", "plain")),
 )
-TIMES, SHARE, SECONDS, MEGABYTES = "{:.2f} times", "{:.0%}", "{:.2f} s", "{:.0f} MB"
+TIMES, SHARE, SECONDS, MEGABYTES = "{:.2f} times", "{:.0%}", "{:.1f} s", "{:.0f} MB"
 BOUNDS = {"at least": operator.ge, "over": operator.gt, "at most": operator.le, "under": operator.lt}
 
 
@@ -26,60 +25,46 @@ class Target(NamedTuple):
     value: Value
 
 
-def _against(ours: str, *others: str) -> Value:
-    return lambda results: results.rate(ours) / results.rate(*others)
+def _against(case: str, peer: str) -> Value:
+    return operator.methodcaller("ratio", case, "streamdata", peer)
 
 
-def _sum(name: str, *keys: str) -> Value:
-    return lambda results: sum(results.get(name, key) for key in keys)
+def _ratio(case: str, contender: str, other: str, key: str = "rate") -> Value:
+    return operator.methodcaller("ratio", case, contender, other, key)
 
 
-def _ratio(name: str, above: str, below: str) -> Value:
-    return lambda results: results.get(name, above) / results.get(name, below)
+def _figure(case: str, contender: str, key: str) -> Value:
+    return operator.methodcaller("median", case, contender, key)
 
 
-def _kept(name: str) -> Value:
-    return lambda results: results.kept_share(name)
+def _of_a_true_shuffle(layout: str) -> Value:
+    return lambda results: (
+        results.median("shuffling", layout, "sites") / results.median("shuffling", layout, "true_sites")
+    )
 
 
 # fmt: off
 TARGETS = (
-    Target("Documents against the floor", "at least", 0.6, SHARE, _against("jsonl", "jsonl-floor")),
-    Target("Short records against their floor", "at least", 0.45, SHARE, _against("short", "short-floor")),
-    Target("Against the best live peer with gigatoken", "at least", 6, TIMES,
-           _against("jsonl", "jsonl-datasets", "jsonl-interleaved", "jsonl-zephon")),
-    Target("Against the best of them that interleaves", "at least", 6, TIMES,
-           _against("jsonl", "jsonl-interleaved", "jsonl-zephon")),
-    Target("Token shards against LitData", "over", 1, TIMES, _against("tokens", *LITDATA)),
-    Target("Rate with a source of 89 short records", "over", 0.8, SHARE, _kept("tiny-source")),
-    Target("Memory with ever new words", "under", 1000, MEGABYTES, _sum("new-words", "peak_mb")),
-    Target("The same against the run's first half", "at most", 1.1, TIMES,
-           _ratio("new-words", "peak_mb", "first_half_mb")),
-    Target("A rehearsal against the loader", "at least", 1, TIMES, _against("rehearse", "jsonl")),
-    Target("A seek in a billion tokens", "under", 2, SECONDS, _sum("rehearse", "seek_s")),
-    Target("Their bookmarks", "under", 20, MEGABYTES, _sum("rehearse", "bookmarks_mb")),
-    Target("Epochs against steps", "at least", 0.9, SHARE, _kept("epochs")),
-    Target("The pause between epochs", "under", 1, SECONDS, _sum("epochs", "longest_wait_s")),
-    Target("Counting 50,000 chats for three epochs", "under", 30, SECONDS, _sum("count-chats", "total_s")),
-    Target("Continuing against a resume at 10%", "at most", 2, TIMES, _ratio("resume", "continue_10_s", "resume_10_s")),
-    Target("Continuing against a resume at 90%", "at most", 2, TIMES, _ratio("resume", "continue_90_s", "resume_90_s")),
-    Target("The state of 8 lanes and 3 sources", "under", 64, "{:.0f} KB", _sum("resume", "state_kb")),
-    Target("The 100th continuation against the first", "at most", 3, TIMES, _ratio("chain", "last_s", "first_s")),
-    *(Target(f"Sites in a step, from {kind}", "at least", 0.65, SHARE, _ratio("mixing", f"{kind}_sites", "true_sites"))
-      for kind in ("jsonl", "parquet", "zst")),
-    Target("Bytes read by 8 relayed ranks", "at most", 1.2, TIMES, _ratio("relay", "ranks_mb", "one_process_mb")),
-    Target("A hosted lane's first batch, with set-up", "under", 10, SECONDS,
-           _sum("hosted-lane", "setup_s", "first_batch_s")),
-    Target("Its memory", "under", 600, MEGABYTES, _sum("hosted-lane", "peak_mb")),
-    Target("Memory of 50 sources on 8 lanes", "under", 1500, MEGABYTES, _sum("wide-mix", "peak_mb")),
-    Target("S3 against the disk", "at least", 0.8, SHARE, _against("s3", "jsonl")),
-    Target("Requests for each GB read in order", "at most", 250, "{:.0f}", _sum("requests", "in_order_per_gb")),
-    Target("Rate with source_ids", "over", 0.9, SHARE, _kept("source-ids")),
-    Target("decontaminate against datatrove", "at least", 10, TIMES, _ratio("decontaminate", "rate", "datatrove_rate")),
-    Target("Its memory", "under", 500, MEGABYTES, _sum("decontaminate", "peak_mb")),
-    Target("First batch of 100,000 files", "under", 5, SECONDS, _sum("many-files", "after_listing_s")),
-    Target("Planning 10 M insertions", "under", 10, SECONDS, _sum("plan", "total_s")),
-    Target("Its memory", "under", 1000, MEGABYTES, _sum("plan", "peak_mb")),
+    *(Target(f"{case} against the floor", "at least", limit, SHARE, _against(case, "floor"))
+      for case, limit in {"long": 0.6, "nested": 0.65, "short": 0.6}.items()),
+    *(Target(f"{case} against datasets", "at least", limit, TIMES, _against(case, "datasets"))
+      for case, limit in {"long": 1.15, "nested": 1.15, "short": 1.3, "s3": 1, "parquet": 1, "chats": 1.2}.items()),
+    Target("tokens against LitData", "over", 1, TIMES, _against("tokens", "litdata")),
+    Target("SentencePiece, accelerated", "at least", 5, TIMES, _ratio("sentencepiece", "accelerated", "plain")),
+    Target("Counting epochs, against one pass", "under", 2, TIMES, _ratio("epochs", "many", "one", "total_s")),
+    Target("Memory of the headline run", "under", 1000, MEGABYTES, _figure("memory", "headline", "peak_mb")),
+    Target("Memory of a longer run against that", "at most", 1.1, TIMES,
+           _ratio("memory", "longer", "headline", "peak_mb")),
+    Target("Rate with caps and ramps", "over", 0.95, SHARE, _ratio("budgets", "capped", "plain")),
+    Target("Rate with attached scores", "at least", 0.7, SHARE, _ratio("columns", "attach", "plain")),
+    Target("Rate with a kept column", "over", 0.9, SHARE, _ratio("columns", "keep", "plain")),
+    *(Target(f"Capped sources, {lane}: {key}", "under", limit, form, _figure("capped-sources", lane, key))
+      for lane in ("only-lane", "one-of-many")
+      for key, limit, form in (("start_s", 15, SECONDS), ("peak_mb", 1000, MEGABYTES))),
+    Target("Memory of the wide mix", "under", 1500, MEGABYTES, _figure("wide-mix", "streamdata", "peak_mb")),
+    *(Target(f"Sites in a step, from {layout}", "at least", 0.65, SHARE, _of_a_true_shuffle(layout))
+      for layout in ("jsonl", "parquet", "zstd")),
+    Target("The size of a state", "under", 64, "{:.0f} KB", _figure("resume", "streamdata", "state_kb")),
 )
 # fmt: on
 
@@ -87,28 +72,20 @@ TARGETS = (
 def show(results: Results) -> None:
     print()
     for verdict, what, measured in _judged(results):
-        print(f"{verdict:8}{what:48}{measured}")
+        print(f"{verdict:8}{what:40}{measured}")
 
 
 def _judged(results: Results) -> Iterator[tuple[str, str, str]]:
     for what, bound, limit, form, value in TARGETS:
         try:
-            found = value(results)
+            measured = value(results)
         except NotMeasuredError as error:
             yield "-", what, str(error)
         else:
-            verdict = "met" if BOUNDS[bound](found, limit) else "MISSED"
-            yield verdict, what, f"{form.format(found)}, for {bound} {form.format(limit)}"
-    for names in SAME_ROWS:
-        digests = {name: digest for name in names if (digest := results.cases.get(name, {}).get("digest"))}
+            verdict = "met" if BOUNDS[bound](measured, limit) else "MISSED"
+            yield verdict, what, f"{form.format(measured)}, for {bound} {form.format(limit)}"
+    for group in SAME_ROWS:
+        digests = [(" ".join(name), run["digest"]) for name in group for run in results.runs(*name) if "digest" in run]
         if len(digests) > 1:
-            yield "met" if len(set(digests.values())) == 1 else "MISSED", "The same first rows", ", ".join(digests)
-
-
-def show_change(other: Results, published: Results) -> None:
-    print(f"\nM tokens/s of that package, and of this one in {published.path}:")
-    for name, before in other.cases.items():
-        if "rate" in before and "rate" in (after := published.cases.get(name, {})):
-            rows = "" if before.get("digest") == after.get("digest") else ", and OTHER ROWS"
-            change = after["rate"] / before["rate"] - 1
-            print(f"{name:24}{millions(before['rate'])} and {millions(after['rate'])}: {change:+.0%}{rows}")
+            verdict = "met" if len({digest for _, digest in digests}) == 1 else "MISSED"
+            yield verdict, "The same first rows", ", ".join(dict(digests))

@@ -1,4 +1,4 @@
-"""What peers need made beforehand: Zephon's indexes, and token shards in LitData's format and in a plain one."""
+"""The corpus tokenized beforehand: as NumPy files, and in LitData's format."""
 
 import contextlib
 import io
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.inputs import derived
 from benchmarks.inputs.corpus import Corpus, kept_texts
 from benchmarks.inputs.tokenizer_files import TokenizerFiles
 from benchmarks.settings import CORES, LENGTH
@@ -20,15 +19,6 @@ CHUNK_ROWS = 16_384  # LitData's default of 64 MB a chunk
 _gigatoken = cache(TokenizerFiles.gigatoken)
 
 
-def repeated_and_indexed(out: Path, corpus: Corpus, copies: int) -> None:
-    from zephon.build_index import build_index
-
-    derived.repeated(out, corpus, copies)
-    for layout in ("jsonl", "parquet"):
-        for folder in out.glob(f"{layout}/*"):
-            build_index(layout, folder, progress=False)
-
-
 def _documents(tokenizer: TokenizerFiles, file: Path) -> list[Any]:
     """Each with its separator."""
     layout = _gigatoken(tokenizer).encode_batch(kept_texts(file), parallel=False).layout
@@ -36,7 +26,7 @@ def _documents(tokenizer: TokenizerFiles, file: Path) -> list[Any]:
     return np.split(np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1))[:-1]
 
 
-def token_shards(out: Path, corpus: Corpus, tokenizer: TokenizerFiles) -> None:
+def for_numpy(out: Path, corpus: Corpus, tokenizer: TokenizerFiles) -> None:
     for file in corpus.files():
         np.save(out / f"{file.parent.name}-{file.stem}.npy", np.concatenate(_documents(tokenizer, file)))
 
@@ -45,7 +35,7 @@ def _tensors(tokenizer: TokenizerFiles, files: list[Path], number: int) -> Itera
     yield from map(torch.from_numpy, _documents(tokenizer, files[number]))
 
 
-def litdata_shards(out: Path, corpus: Corpus, tokenizer: TokenizerFiles) -> None:
+def for_litdata(out: Path, corpus: Corpus, tokenizer: TokenizerFiles) -> None:
     import litdata
 
     files = corpus.files()

@@ -1,0 +1,1 @@
+"""What streamdata is compared with."""
