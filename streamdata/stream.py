@@ -151,10 +151,33 @@ def _plain(value: Any) -> Any:
 
 
 def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:
-    """Records from files (a path, pattern, folder or URL, or a list), a Hub data set, or a `datasets` object.
+    """A stream of records. Files are listed now, and none is read until the stream is iterated.
 
-    The files are listed now, and none is read until the stream is iterated. Common options are `records` (a path into
-    nested JSON), `format`, `storage_options`, `on_error`, and `config`, `split` and `revision` for the Hub.
+    Args:
+        data: A path, pattern, folder or URL, or a list of those; `hf://datasets/ORG/NAME`; a `datasets` object;
+            dicts in anything with `__len__` and `__getitem__`; or a function that yields the dicts of a shard.
+        format, encoding, records, sample_by: How files are read. The format is found if it is left out, and
+            `records` is a dotted path into nested JSON.
+        columns, filters: The columns to keep, and the Parquet rows and partitions.
+        attach: For each name, a folder whose files hold a row for each record. It becomes a column of that name.
+        reader: A function that yields the records of a binary file, which is fetched and unpacked for it.
+        shards: What the function `data` is called with, one at a time. They are read side by side.
+        version: Any text that you change when your function or object comes to give other records.
+        config, split, revision: The part of a folder or a Hub data set.
+        storage_options, token: Endpoints and credentials.
+        on_error, max_errors: `"skip"` counts bad records and goes on, up to that many in a lane.
+        tokenizer, dtype, separator: For stored ids, with `format="tokens"`.
+
+    Your own code must give the same records in the same order each time that it is read.
+
+    Example:
+        web = sd.source("s3://corpus/documents", attach={"quality": "s3://corpus/attributes/quality"})
+
+        def sums(shard):
+            for n in range(1000):
+                yield {"text": f"{shard} + {n} = {shard + n}"}
+
+        arithmetic = sd.source(sums, shards=range(8), version="1")
     """
     stream = Stream._from_source(data, options)
     stream._run.prepare()

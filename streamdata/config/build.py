@@ -9,12 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from streamdata.config import layers
 from streamdata.config.nodes import Node
-from streamdata.config.schema import TRAINING_KEYS, TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
+from streamdata.config.schema import ORIGIN_KEYS, TRAINING_KEYS, TRANSFORMS, ConfigFile, FileEntry, MixEntry, first_key
 from streamdata.pipeline import Pipeline
 from streamdata.sources.listing import absolute
 from streamdata.support.errors import ConfigError, StreamDataError
 from streamdata.support.options import KeyPath, OptionError, Options, advice_for
 from streamdata.support.prefetch import flat_ahead
+from streamdata.support.user_code import imported
 
 P = TypeVar("P", bound=Pipeline)
 
@@ -22,6 +23,7 @@ _LISTED_AT_ONCE = 16
 _PATHS = {"path", "file", "terms_file", "bookmarks", "continue_from"}
 _NESTED = {"experiments", "file", "filter", "chat"}  # may hold mappings with paths of their own
 _PATHS_OR_NAMES = {"tokenizer", "template", "tools"}
+_CODE = {"generate", "object", "reader"}
 _FILE_ENDINGS = (".json", ".jsonl", ".model", ".jinja", ".j2", ".txt")
 
 
@@ -85,10 +87,11 @@ class _Builder(Generic[P]):
         for keys, node in entries.items():
             options = _arguments({key: value for key, value in node.mapping(keys).items() if key != "transforms"}, keys)
             with _placed(node, keys):
-                self._sources[keys] = self._cls._from_source(options.pop("path"), options, str(keys[-1]))
+                self._sources[keys] = self._cls._from_source(_origin(options), options, str(keys[-1]))
 
         def prepared(keys: KeyPath) -> Iterator[KeyPath]:
-            with _placed(entries[keys].at("path"), (*keys, "path")):
+            origin = ("path",) if "path" in entries[keys].mapping(keys) else ()
+            with _placed(entries[keys].at(*origin), (*keys, *origin)):
                 self._sources[keys]._run.prepare()
             yield keys
 
@@ -122,10 +125,22 @@ def _file_entries(mix: Node, above: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
         if "sources" in node.mapping(keys):
             _known_keys(node, keys, MixEntry)
             yield from _file_entries(node, keys)
-        elif "path" in _known_keys(node, keys, FileEntry):
+        elif _known_keys(node, keys, FileEntry).keys() & ORIGIN_KEYS:
             yield keys, node
         else:
             raise node.error(keys, "a source needs a path, or sources of its own.")
+
+
+def _origin(options: dict[str, Any]) -> Any:
+    """Takes what the source reads out of its options. Null counts as left out, so that an override can switch."""
+    given = {key: value for key in ORIGIN_KEYS if (value := options.pop(key, None)) is not None}
+    if len(given) > 1:
+        raise OptionError("source", [((list(given)[1],), f"this goes in place of {next(iter(given))}. Remove one.")])
+    key, value = next(iter(given.items()), ("path", None))
+    try:
+        return value if key == "path" else imported(str(value))
+    except ValueError as error:
+        raise OptionError("source", [((key,), f"{error}.")]) from None
 
 
 def _known_keys(node: Node, keys: KeyPath, model: type[Options]) -> dict[str, Node]:
@@ -159,8 +174,8 @@ def _apply(pipeline: P, method: str, node: Node, keys: KeyPath) -> P:
     first = first_key(method)
     short = not isinstance(node.value, dict) and not node.is_null
     arguments = _arguments({first: node} if short else node.mapping(keys), keys, paths=method != "format")
-    if "fn" in arguments and node.folder not in sys.path:
-        sys.path.append(node.folder)  # for good: a spawned worker imports the function again
+    if "fn" in arguments:
+        _import_from(node.folder)
     with _placed(node, keys, short_for=first if short else None):
         TRANSFORMS[method].checked(method, arguments)
         leading = [arguments.pop(first)] if first in arguments else []
@@ -179,11 +194,18 @@ def _arguments(entries: dict[str, Node], keys: KeyPath, *, paths: bool = True) -
             arguments[key] = [_arguments({key: item}, keys)[key] for item in node.value]
         elif key in _PATHS:
             arguments[key] = _from_folder(value, node.folder)
+        elif key in _CODE:
+            _import_from(node.folder)
         elif key == "attach" and isinstance(node.value, dict):
             arguments[key] = {name: _from_folder(value[name], entry.folder) for name, entry in node.value.items()}
         elif key in _PATHS_OR_NAMES and isinstance(value, str) and _is_path(value, node.folder):
             arguments[key] = absolute(value, node.folder)
     return arguments
+
+
+def _import_from(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)  # for good: a spawned worker imports the function again
 
 
 def _from_folder(paths: Any, folder: str) -> Any:

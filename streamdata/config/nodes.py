@@ -24,7 +24,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _ALWAYS_TEXT = {
     *("name", "path", "file", "config", "split", "revision", "key", "position_key", "column", "field", "records"),
     *("members", "template", "format", "content", "terms", "regex", "not_regex", "storage_options", "token"),
-    *("repetitions_key", "id_key", "bookmarks", "continue_from", "attach"),
+    *("repetitions_key", "id_key", "bookmarks", "continue_from", "attach", "version"),
 }
 _NEVER_TEXT = {"config_kwargs", "default_block_size", "max_concurrency", "port", "timeout"}  # within storage_options
 _MARKDOWN_FENCE = re.compile(r"^(```|~~~)", re.MULTILINE)

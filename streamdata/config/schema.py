@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, create_model
+from pydantic import ConfigDict, Field, create_model
 
 from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
 from streamdata.pipeline import Pipeline
@@ -32,8 +32,15 @@ _fields: dict[str, Any] = {name: _short_or_full(model) for name, model in TRANSF
 Transform: Any = create_model("Transform", __base__=Options, **_fields)
 
 
+ORIGIN_KEYS = ("path", "generate", "object")
+
+
 class FileEntry(SourceOptions):
-    path: str | list[str] = Field(description="A file, pattern, folder or URL. Relative to this config's folder.")
+    model_config = ConfigDict(json_schema_extra={"anyOf": [{"required": [key]} for key in ORIGIN_KEYS]})
+
+    path: str | list[str] = Field("", description="A file, pattern, folder or URL. Relative to this config's folder.")
+    generate: str = Field("", description="In place of path: a function that yields a shard's records, as module:name.")
+    object: str = Field("", description="In place of path: records with __len__ and __getitem__, as module:name.")
     tokenizer: str | None = Field(None, description="Of token shards: supplies EOS, decoding and the vocabulary.")
     transforms: list[Transform | str] = Field([])
 

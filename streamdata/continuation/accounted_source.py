@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -20,6 +20,7 @@ from streamdata.core.reach import Reach
 from streamdata.sources.catalog import FileCatalog
 from streamdata.sources.leftovers import Offer
 from streamdata.sources.source import Source
+from streamdata.transforms.records.function_identity import surroundings
 
 KEEP_NUMBERS = {"columns", "filters"}  # options that leave every record its place in its unit
 
@@ -51,6 +52,10 @@ class AccountedSource(Source):
     def of(cls, source: Source, number: int, label: str, past: Past) -> "AccountedSource":
         return cls(source.location, source.tokenizer, label, number, source.edition, past=past)
 
+    def stamp(self) -> list[Any]:
+        function = self.location.function
+        return super().stamp() + ([surroundings(function)] if function else [])
+
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
         return (structs.replace(reach, lineage=self.route.lineage) for reach in super().reaches(saved, lane))
 
@@ -59,7 +64,7 @@ class AccountedSource(Source):
         catalog = self.location.catalog
         reading = {key: value for key, value in self.options.deciding().items() if key not in KEEP_NUMBERS}
         names = [catalog.name(part).encode(errors="backslashreplace").decode() for part in range(len(catalog.sizes))]
-        content = {} if isinstance(catalog, FileCatalog) else {"content": self.location.identity}
+        content = {} if isinstance(catalog, FileCatalog) else {"content": catalog.maker or self.location.identity}
         plain = Listing(names, catalog.sizes.tolist(), reading | content)
         history = self.past.history
         return structs.replace(plain, known=same_files(plain, catalog, history)) if history else plain

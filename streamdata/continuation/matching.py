@@ -49,7 +49,7 @@ def same_files(listing: Listing, catalog: Catalog, history: History, *, namesake
 
 def home_of(catalog: Catalog, file: int, name: str) -> int:
     """A digest of the folder in which the file has this name."""
-    return make_key(catalog.show(file).partition("?")[0].removesuffix(name).encode(errors="replace").decode())
+    return make_key(catalog.home(file, name).encode(errors="replace").decode())
 
 
 def _by_name(listing: Listing, catalog: Catalog, old: Listing) -> list[tuple[int, int]]:

@@ -13,6 +13,8 @@ import xxhash
 
 from streamdata.core.ragged import Indices
 from streamdata.sources.attach.joined import JoinedFile, RecordCounts
+from streamdata.sources.custom.file_reader import ReaderFile
+from streamdata.sources.custom.yielded import Memory
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
 from streamdata.sources.folders.partitioned import PartitionRoot, partitions_of, with_filters
 from streamdata.sources.formats.base import DataFile, Reading
@@ -32,12 +34,13 @@ _Opened = OrderedDict[int, tuple[threading.Lock, list[DataFile]]]
 
 
 class Catalog(ABC):
-    """The parts of a source: files, or the shards of a `datasets` object."""
+    """The parts of a source: files, or the shards of an object or a function."""
 
     sizes: Indices
     remote = False  # whether reads are slow enough to be worth starting ahead
     sized = True
     partitioned = False  # whether its folders' names add columns
+    maker = ""  # the function that generates its parts
 
     @abstractmethod
     def open(self, part: int) -> DataFile: ...
@@ -52,6 +55,10 @@ class Catalog(ABC):
     @abstractmethod
     def name(self, part: int) -> str:
         """The same in every mirror."""
+
+    def home(self, part: int, name: str) -> str:
+        """What tells it from a part of this name in another source: the folder in which it has that name."""
+        return self.show(part).partition("?")[0].removesuffix(name)
 
     @abstractmethod
     def identity(self) -> str:
@@ -90,6 +97,7 @@ class FileCatalog(Catalog):
             files = list(compress(files, partitions))
         self.files, self._reading = files, reading
         self._attached: dict[str, list[tuple[Store, Entry]]] = {}
+        self._memories: dict[int, Memory] = {}  # of what the user's reader has given
         self._record_counts = PerProcess(dict[int, RecordCounts])  # kept when their file is closed
         self._partitions = list(filter(None, partitions or ()))
         self.partitioned = bool(self._partitions)
@@ -124,7 +132,13 @@ class FileCatalog(Catalog):
     def _open(self, part: int) -> DataFile:
         partition = self._partitions[part] if self._partitions else None
         reading = with_filters(self._reading, partition.filters) if partition else self._reading
-        data_file = open_data_file(OpenFile(*self.files[part]), reading)
+        file = OpenFile(*self.files[part])
+        data_file: DataFile
+        if reading.options.reader:
+            first, memory = not self._memories, self._memories.setdefault(part, Memory())
+            data_file = ReaderFile(file, reading.options, memory, tried_out=first)
+        else:
+            data_file = open_data_file(file, reading)
         data_file.partition = partition
         if not self._attached:
             return data_file

@@ -1,7 +1,7 @@
 """The options of `source`, as editors and type checkers see them. `SourceOptions` checks and describes them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from streamdata.sources.options import Format
@@ -23,6 +23,9 @@ class ReadingKeywords(TypedDict, total=False):
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None
     column: str | None
     prefix: int | str | None
+    reader: Callable[[Any], Iterable[Mapping[str, Any]]] | str | None
+    shards: Iterable[Any] | None
+    version: str | int | None
     config: str | None
     split: str | None
     revision: str | None

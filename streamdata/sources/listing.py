@@ -206,14 +206,17 @@ def _in_folder(store: Store, path: str) -> Listed:
             f"{store.show(path)}: passing over {len(others)} file(s) not named as data, such as {others[0]}. "
             "To read them, give a pattern."
         )
-    chosen = without_notes(folder._replace(files=chosen), is_data_set=choice.is_data_set)
+    if not store.options.reader:
+        chosen = without_notes(folder._replace(files=chosen), is_data_set=choice.is_data_set)
     # A part comes in the order that `datasets` gives it. The whole is sorted, as its states expect.
     entries = sorted(chosen.values()) if chosen.keys() == data.keys() else chosen.values()
     return Listed(list(entries), store.name(path), folder.text_columns, choice.card_options)
 
 
 def _named_as_data(files: Files, options: SourceOptions) -> Files:
-    """All of them, if none is."""
+    """All of them, if none is, or if the user's reader says what data is."""
+    if options.reader:
+        return files
     data = {name: entry for name, entry in files.items() if format_named(name) or "." not in posixpath.basename(name)}
     if options.format != "text":  # `datasets` never takes it for data either
         data = {name: entry for name, entry in data.items() if posixpath.basename(name) != "config.json"}

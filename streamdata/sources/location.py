@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, cast
@@ -12,21 +12,28 @@ from typing import Any, cast
 from streamdata.sources.attach.pairing import File, folder_of, is_web_folder, list_attached, paired, paired_on_the_web
 from streamdata.sources.attach.rows import AttachedOptions
 from streamdata.sources.catalog import Catalog, FileCatalog
+from streamdata.sources.custom.generator import GeneratorCatalog
+from streamdata.sources.custom.indexed import IndexedCatalog
 from streamdata.sources.dataset_objects import IterableCatalog, TableCatalog
 from streamdata.sources.folders.partitioned import PartitionRoot
 from streamdata.sources.formats.base import Reading
 from streamdata.sources.job_listing import answers_in_job
 from streamdata.sources.listing import Listed, absolute, expanded, list_files, scheme_of, shared_folder, store_for
+from streamdata.sources.options import SourceOptions
 from streamdata.sources.stores.answers import Answered, Answers
 from streamdata.sources.stores.base import Store
 from streamdata.support.errors import ConfigError
+from streamdata.support.options import OptionError
 from streamdata.support.prefetch import flat_ahead
 from streamdata.support.processes import importing
 from streamdata.support.redaction import redact
+from streamdata.support.user_code import name_of
 
 _LOOKUPS_AT_ONCE = 16
 # A path on disk may lead to another copy on each node, with other modification times.
 _SAME_FOR_ALL_RANKS = {"s3", "s3a", "hf", "http", "https", "gs", "gcs", "az", "abfs", "abfss"}
+_OF_FILES = {"config", "split", "revision", "filters"}
+_OF_FORMATS = {"members", "sample_by", "encoding", "delimiter", "quoting", "skip_rows"}
 _ENDPOINT_VARIABLES = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "STORAGE_EMULATOR_HOST")
 
 
@@ -38,8 +45,28 @@ class Location:
         self.reading = reading  # a data set's card may add to it, once listed
         self.commits = dict(commits or {})  # of the Hub repositories, once listed
         self._dataset = _as_dataset(data, reading.options.split)
-        self._paths = [] if self._dataset is not None else _as_paths(data)
+        self._table = data if self._dataset is None and _has_indexed_records(data) else None
+        self._generate = data if self._dataset is None and self._table is None and callable(data) else None
+        self._paths = _as_paths(data) if self._dataset is self._table is self._generate is None else []
+        self._refuse_unused_options(reading.options)
         self._catalog: Catalog | None = None
+
+    def _refuse_unused_options(self, options: SourceOptions) -> None:
+        unused = {"shards"} if self._generate is None else set()
+        if not self._paths:
+            unused |= {"reader", "attach"} | (_OF_FILES if self._dataset is None else set())
+        if self.function or self._table is not None:
+            unused |= _OF_FORMATS | ({"format"} if options.format != "tokens" else set())
+        defaults = SourceOptions()
+        if name := next((name for name in sorted(unused) if getattr(options, name) != getattr(defaults, name)), None):
+            meant_for = "a function that generates records" if name == "shards" else "files"
+            meant_for += " that are read without a reader" * bool(self._paths and name != "shards")
+            raise OptionError("source", [((name,), f"this is for {meant_for}. Remove it.")])
+
+    @property
+    def function(self) -> Any:
+        """The user's, if one makes the records."""
+        return self._generate or self._given.options.reader
 
     def at_commits(self, commits: dict[str, str]) -> "Location":
         """The same Hub repositories as they were at these commits."""
@@ -47,15 +74,15 @@ class Location:
         return self if wanted == self.commits else Location(self._paths, self._given, wanted)
 
     def __str__(self) -> str:
-        if self._dataset is not None:
-            return type(self._dataset).__name__
+        if not self._paths:
+            return name_of(next(data for data in (self._dataset, self._table, self._generate) if data is not None))
         more = f" and {len(self._paths) - 1} more" if len(self._paths) > 1 else ""
         return redact(self._paths[0]) + more
 
     @property
     def sized(self) -> bool:
         """Files always are, so they need no listing to tell."""
-        files = self._dataset is None and not any(map(_is_hub_dataset, self._paths))
+        files = bool(self._paths) and not any(map(_is_hub_dataset, self._paths))
         return files or self.catalog.sized
 
     @cached_property
@@ -76,8 +103,11 @@ class Location:
     def _list(self) -> Catalog:
         if self._dataset is not None:
             indexed = hasattr(self._dataset, "__len__")
-            catalog = TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
-            return self._with_attached(catalog, None, Answers())
+            return TableCatalog(self._dataset) if indexed else IterableCatalog(self._dataset)
+        if self._table is not None:
+            return IndexedCatalog(self._table)
+        if self._generate is not None:
+            return GeneratorCatalog(self._generate, self.reading.options.shards)
         paths = chain(self._paths, *self._attached_paths.values())
         if not any(scheme_of(path) in _SAME_FOR_ALL_RANKS for path in paths):
             return self._list_files(Answers())
@@ -110,7 +140,7 @@ class Location:
     def _with_attached(self, catalog: Catalog, top: str | None, answers: Answers) -> Catalog:
         for name, given in self._attached_paths.items():
             if not isinstance(catalog, FileCatalog):
-                raise ConfigError(f"{self}: attach pairs files, and this source has none. Add the column with map.")
+                raise ConfigError(f"{self}: attach pairs files. Name those of this data set with a pattern.")
             paths = [path for pattern in given for path in expanded(pattern)]
             catalog.attach(name, self._partners(name, paths, catalog.files, top or folder_of(catalog.files), answers))
         return catalog
@@ -144,6 +174,8 @@ class Location:
             from streamdata.sources.hub import data_set as hub_datasets
             from streamdata.sources.hub.store import HubStore
 
+        if self._given.options.reader:
+            raise ConfigError(f"{self}: a reader takes files. Name those of this data set with a pattern.")
         catalog, self.reading = hub_datasets.resolve(cast(HubStore, store), self._given)
         return catalog
 
@@ -196,11 +228,26 @@ def _as_dataset(data: Any, split: str | None) -> Any:
     return data if isinstance(data, datasets.Dataset | datasets.IterableDataset) else None
 
 
+def _has_indexed_records(data: Any) -> bool:
+    """A list of paths has indices too."""
+    if isinstance(data, str | bytes | type) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        return False
+    if hasattr(data, "iloc") or hasattr(data, "column_names") or (isinstance(data, Mapping) and 0 not in data):
+        raise ConfigError(
+            f"source: the indices of a {type(data).__name__} give no records. Give a list of dicts, as "
+            'to_dict("records") or to_pylist() make it, or a datasets Dataset.'
+        )
+    if type(data) in {list, tuple}:
+        return bool(data) and isinstance(data[0], Mapping)
+    return not (isinstance(data, Sequence) and len(data) and isinstance(data[0], str | os.PathLike))
+
+
 def _as_paths(data: Any) -> list[str]:
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(paths, Sequence) or not paths or not all(p and isinstance(p, str | os.PathLike) for p in paths):
         raise ConfigError(
-            "source takes a path, a pattern, a URL, a list of those, or a datasets Dataset or IterableDataset. "
-            "For records in memory, use datasets.Dataset.from_list."
+            "source takes a path, a pattern, a URL or a list of those; a datasets Dataset or IterableDataset; dicts in "
+            "a list or another object with __len__ and __getitem__; or a function that yields dicts. "
+            "An iterator cannot be read twice, so give the function that makes it."
         )
     return [absolute(os.fspath(path)) for path in paths]

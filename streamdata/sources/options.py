@@ -2,19 +2,21 @@
 
 import codecs
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, WithJsonSchema, field_validator, model_validator
 
 from streamdata.core.stage import Kind
 from streamdata.support.options import TEXT_COLUMN_ADVICE, Options
 from streamdata.support.redaction import remember_secrets
+from streamdata.support.user_code import imported, name_of
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "text", "csv", "tsv", "webdataset", "mds", "xml", "tokens"]
 ParquetFilter = tuple[str, str, Any]
 _Path = Annotated[str, Field(min_length=1)]
 AttachedPaths = _Path | Annotated[list[_Path], Field(min_length=1)]
+_Reader = Annotated[Callable[[Any], Any], BeforeValidator(imported), WithJsonSchema({"type": "string"})]
 
 # These change how the bytes are fetched or when a run gives up, never which records come.
 _ACCESS_ONLY = {"storage_options", "token", "patience", "timeout", "max_errors", "max_record_bytes", "max_expansion"}
@@ -49,6 +51,18 @@ class SourceOptions(Options):
     column: str | None = Field(None, description="The column of ids, for format: tokens. Default: input_ids.")
     prefix: StrictInt | str | None = Field(None, description="The token that opens each document of ids.")
 
+    reader: _Reader | None = Field(
+        None, repr=False, description="A function that yields the records of a binary file; in YAML, module:name."
+    )
+    shards: list[Any] | None = Field(
+        None, min_length=1, repr=False, description="What a function that generates records is called with, one by one."
+    )
+    version: str | None = Field(
+        None,
+        coerce_numbers_to_str=True,
+        description="Of your own code and its data. Change it when the records change.",
+    )
+
     config: str | None = Field(None, description="From a data set's card.", coerce_numbers_to_str=True)
     split: str | None = Field(None, description="Of a folder or a Hub data set. Default: train.")
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
@@ -69,6 +83,13 @@ class SourceOptions(Options):
         if not isinstance(given, Mapping | None):
             raise ValueError("give each folder a name, as in attach: {quality: attributes/quality}")
         return {name: _as_text(paths) for name, paths in (given or {}).items() if paths is not None}
+
+    @field_validator("shards", mode="before")
+    @classmethod
+    def _shards_in_order(cls, given: Any) -> Any:
+        if given is not None and (isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable)):
+            raise ValueError("list what the function is to be called with, as in [0, 1, 2]")
+        return None if given is None else list(given)
 
     @field_validator("encoding")
     @classmethod
@@ -141,7 +162,9 @@ class SourceOptions(Options):
 
     def deciding(self) -> dict[str, Any]:
         """The options that decide the records. Which files are meant, attached or on the Hub, shows in the listing."""
-        return self.changed(leave_out=_ACCESS_ONLY | {"on_error", "config", "split", "revision", "attach"})
+        listed = {"config", "split", "revision", "attach", "shards"}
+        changed = self.changed(leave_out=_ACCESS_ONLY | listed | {"on_error", "reader"})
+        return changed | ({"reader": name_of(self.reader)} if self.reader else {})
 
     def access(self) -> dict[str, Any]:
         """The options that hold for attached files too."""

@@ -17,7 +17,7 @@ from streamdata.core.cursor import Scope
 from streamdata.core.stage import Anchor, Output
 from streamdata.support.errors import DataError
 from streamdata.support.processes import PerProcess
-from streamdata.transforms.records.function_identity import name_of
+from streamdata.support.user_code import name_of
 from streamdata.transforms.records.functions import Keep, Map, WithFunction
 
 BATCH_SIZE = 256

@@ -21,11 +21,6 @@ LOGIC_KEY = f"code@{_PYTHON}-without-docstrings"
 OLD_CODE_KEY = f"code@{_PYTHON}"  # which states of formats 1 and 2 hold; it changes with the docstring too
 
 
-def name_of(function: Any) -> str:
-    function = function.func if isinstance(function, partial) else function
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
 def code_digests(function: Any) -> dict[str, str]:
     """Of its code and its plain constants."""
     forms = {OLD_CODE_KEY: _code(function, docstrings=True), LOGIC_KEY: _code(function, docstrings=False)}

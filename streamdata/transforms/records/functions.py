@@ -15,7 +15,8 @@ from streamdata.core.ragged import offsets_of
 from streamdata.core.reach import child_numbers
 from streamdata.core.stage import PerItem
 from streamdata.support.errors import DataError
-from streamdata.transforms.records.function_identity import code_digests, name_of, surroundings
+from streamdata.support.user_code import name_of
+from streamdata.transforms.records.function_identity import code_digests, surroundings
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """`map` and `flat_map`, and how a user's function is named in options."""
 
-import importlib
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -8,31 +7,13 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from streamdata.core.chunks import Record
 from streamdata.core.stage import Stage
-from streamdata.support.errors import first_line
 from streamdata.support.options import Options
+from streamdata.support.user_code import imported
 from streamdata.transforms.records.batched import BATCH_SIZE, BatchedMap
 from streamdata.transforms.records.functions import FlatMap, Map
 from streamdata.transforms.registry import transform
 
-
-def _imported(given: Any) -> Any:
-    if not isinstance(given, str):
-        return given
-    module, colon, name = given.partition(":")
-    if not colon:
-        raise ValueError(f"name a function as module:name, not '{given}'")
-    try:
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-    except Exception as error:
-        raise ValueError(
-            f"'{given}' cannot be imported ({first_line(error)}). Put the module beside the config, or on PYTHONPATH"
-        ) from None
-    return found
-
-
-Function = Annotated[Callable[[Record], Any], BeforeValidator(_imported), WithJsonSchema({"type": "string"})]
+Function = Annotated[Callable[[Record], Any], BeforeValidator(imported), WithJsonSchema({"type": "string"})]
 
 
 class FunctionOptions(Options):

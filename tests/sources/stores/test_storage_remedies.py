@@ -95,7 +95,7 @@ def test_remedies_for_paths(tmp_path, caplog):
 
 def test_remedies_for_objects_and_saved_splits(tmp_path):
     records = [{"text": "a"}]
-    assert "Dataset.from_list" in refusal(records)
+    assert "dicts in a list" in refusal(iter(records)) and read(records) == records
     splits = datasets.DatasetDict(dev=datasets.Dataset.from_list(records))
     assert "Pass split= as one of: dev" in refusal(splits)
     splits.save_to_disk(tmp_path)
