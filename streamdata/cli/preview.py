@@ -187,6 +187,8 @@ def _segments(row: dict[str, Any], limit: int | None, position: int | None) -> l
             lines.append(styled(f"  ◆ insertion: {what}", "bold magenta"))
         elif part["document"] != document:
             lines.append(styled(f"  {'…' if part['continues'] else '▸'} {_origin(part)}", "blue"))
+            kept = {name: value for name, value in part.get("columns", {}).items() if value is not None}
+            lines += _columns(kept, limit, "    ")
         document = part.get("document")
         offset = -1 if position is None else position - row["position"] - part["offset"]
         if wanted := 0 <= offset < part["tokens"]:

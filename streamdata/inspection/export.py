@@ -1,19 +1,22 @@
 """`export`: writes a stream out as text, or as token shards."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streamdata.core.chunks import Documents, Record, Records
+from streamdata.core.chunks import Documents, Record, Records, Values
 from streamdata.core.dense import Dense
 from streamdata.inspection.destination import Destination
-from streamdata.inspection.replay import replay_all
+from streamdata.inspection.replay import Stretch, replay_all
 from streamdata.inspection.writers import WRITERS, Writer
+from streamdata.runtime.loading.origins import documents_in
 from streamdata.runtime.program import variants
 from streamdata.runtime.run import Run
 from streamdata.support.errors import ConfigError
 from streamdata.support.log import Progress, warn
+from streamdata.transforms.records.columns import field_columns
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "prompt", "completion", "system", "tools")
 
@@ -35,13 +38,15 @@ def export(
     file_format = destination.choose_format(file_format, "tokens" if run.program.rows else "jsonl")
     if file_format == "tokens" and run.program.rows is None:
         raise ConfigError("export: token shards hold packed rows, and this stream has none. Use JSONL or Parquet.")
+    if file_format == "tokens" and (kept := run.program.kept_columns):
+        warn(f"export: token shards hold only ids, so they lack {', '.join(kept)}. Use --format parquet to have those.")
     run.prepare()
     writer: Writer | None = None
     count = 0
     with destination.staging(run, file_format) as new_file:
         for stretch in replay_all(run, progress):
             writer = writer or WRITERS[file_format](new_file(), run)
-            records = [] if file_format == "tokens" else list(_records(stretch.content, run, columns))
+            records = [] if file_format == "tokens" else list(_records(stretch, run, columns))
             unseen.difference_update(*records if unseen else ())
             writer.write(records or stretch.content)
             count += len(stretch.content)
@@ -58,7 +63,7 @@ def export(
 
 
 def _columns_tokenized(run: Run) -> list[str] | None:
-    """What the model would have seen: the text, or the conversation."""
+    """What the model would have seen: the text or the conversation, and the columns that hold what is kept."""
     columns: list[str] = []
     for stage in run.root.walk():
         if not stage.collator.packs:
@@ -66,6 +71,7 @@ def _columns_tokenized(run: Run) -> list[str] | None:
         if stage.kind == "documents" and any(inner.kind == "records" for inner in stage.inputs.values()):
             column = stage.settings().get("column", "text" if stage.name == "tokenize" else None)
             columns += [column] if column else [*_CONVERSATION_COLUMNS, "text"]
+            columns += [holder for field in stage.keeps for holder in field_columns(field)]
     return list(dict.fromkeys(columns)) or None
 
 
@@ -76,23 +82,47 @@ def cut_before(run: Run, before: str) -> Run:
     return run.of_tree(variants.cut_before(run.tree, before))
 
 
-def _records(content: Records | Documents | Dense, run: Run, columns: list[str] | None) -> Iterator[Record]:
-    records: Any
-    if isinstance(content, Records):
+def _rows(stretch: Stretch, run: Run) -> list[Record]:
+    """What was kept stands beside the ids where a row is one record, and otherwise with each of its `documents`."""
+    rows: Dense = stretch.content
+    fields, padded = rows.with_labels, run.require_rows("export").strategy == "pad"
+    lengths = rows.lengths if padded else np.full(len(rows), run.timeline.row_length)
+    records = [{name: array[i, :n].tolist() for name, array in fields.items()} for i, n in enumerate(lengths)]
+    if padded or not run.program.kept_columns:
+        return _with_kept(records, rows.values, run)
+    first = stretch.first - run.timeline.first_row
+    records = [record | {"documents": []} for record in records]
+    for block in stretch.blocks:
+        for piece in documents_in(run, block, range(first, first + len(rows))):
+            records[piece["row"]]["documents"].append({key: piece[key] for key in ("start", "stop", "columns")})
+    return records
+
+
+def _documents(documents: Documents, run: Run) -> list[Record]:
+    targets = {name: array.tolist() for name, array in documents.targets.items()}
+    records = [
+        {name: ids[start:stop].tolist() for name, ids in documents.tokens.items()}
+        | {name: values[number] for name, values in targets.items()}
+        for number, (start, stop) in enumerate(pairwise(documents.offsets.tolist()))
+    ]
+    return _with_kept(records, documents.columns, run)
+
+
+def _with_kept(records: list[Record], kept: Values, run: Run) -> list[Record]:
+    """A column that only other sources keep is None."""
+    for name in run.program.kept_columns:
+        for record, value in zip(records, kept.get(name, [None] * len(records)), strict=True):
+            record[name] = value
+    return records
+
+
+def _records(stretch: Stretch, run: Run, columns: list[str] | None) -> Iterator[Record]:
+    if isinstance(content := stretch.content, Records):
         records = content.records
     elif isinstance(content, Dense):
-        fields = content.with_labels
-        padded = run.require_rows("export").strategy == "pad"
-        lengths = content.lengths if padded else np.full(len(content), run.timeline.row_length)
-        records = ({name: rows[i, :n].tolist() for name, rows in fields.items()} for i, n in enumerate(lengths))
-    elif "record" in content.values:
-        records = content.values["record"]
+        records = _rows(stretch, run)
     else:
-        documents = (content.slice(i, i + 1) for i in range(len(content)))
-        records = (
-            {name: ids.tolist() for name, ids in one.tokens.items()} | {n: v[0].item() for n, v in one.values.items()}
-            for one in documents
-        )
+        records = content.values["record"] if "record" in content.values else _documents(content, run)
     for record in records:
         kept = record if columns in (None, ["*"]) else {name: record[name] for name in columns or () if name in record}
         if record and not kept:

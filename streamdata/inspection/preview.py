@@ -109,9 +109,16 @@ def with_token_texts(run: Run, row: dict[str, Any]) -> dict[str, Any]:
     return row | {"tokens": texts}
 
 
-def _origin(run: Run, tag: np.void) -> dict[str, str]:
+def _origin(run: Run, tag: np.void) -> dict[str, Any]:
     source = run.program.sources[int(tag["source"])]
     return {"source": source.label, "origin": source.locate(tag)}
+
+
+def _kept(run: Run, documents: Documents, number: int) -> dict[str, Any]:
+    """As `loader.documents()` has them: a column that only other sources keep is None."""
+    kept = documents.columns
+    columns = {name: kept[name][number] if name in kept else None for name in run.program.kept_columns}
+    return {"columns": columns} if columns else {}
 
 
 def _describe(run: Run, chunk: Any, row: int) -> dict[str, Any]:
@@ -120,7 +127,7 @@ def _describe(run: Run, chunk: Any, row: int) -> dict[str, Any]:
     documents = chunk.pieces if isinstance(chunk, Rows) else chunk
     owners = np.repeat(np.arange(1, len(documents) + 1, dtype=np.int32), documents.lengths)
     if isinstance(chunk, Documents):
-        labels = {name: array[0].item() for name, array in chunk.values.items()}
+        labels = {name: array[0].item() for name, array in chunk.targets.items()}
         segments = _segments(run, chunk.tokens | {"owners": owners}, documents, [])
         return {"input_ids": chunk.tokens["input_ids"].tolist(), **labels, "segments": list(segments)}
     dense, written = with_owners(run, chunk, np.array([row]), owners)
@@ -149,6 +156,6 @@ def _segments(
         else:
             role = {"role_id": int(fields["role_ids"][start])} if "role_ids" in fields else {}
             continues = bool(documents.tags["part"][owner - 1]) or owner in seen
-            origin = _origin(run, documents.tags[owner - 1])
+            origin = _origin(run, documents.tags[owner - 1]) | _kept(run, documents, owner - 1)
             yield {"kind": "document", **segment, **role, "document": owner, "continues": continues, **origin}
             seen.add(owner)

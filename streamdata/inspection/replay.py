@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamdata.insertion.overwrite import Written
-from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.loading.feed import open_feed
@@ -21,6 +21,7 @@ class Stretch(NamedTuple):
     first: int  # the absolute number of its first row
     content: Any
     written: list[Written]
+    blocks: Round  # that its rows are from
 
 
 def replay_all(
@@ -31,7 +32,7 @@ def replay_all(
     rows, done = run.timeline.rows if rows is None else rows, start.row
     with open_feed(run, Shard(), start) as feed:
         while (content := feed.take(_ROWS_AT_ONCE if rows is None else min(_ROWS_AT_ONCE, rows - done))) is not None:
-            yield Stretch(run.timeline.first_row + done, content, feed.written)
+            yield Stretch(run.timeline.first_row + done, content, feed.written, feed.blocks)
             done += len(content)
             progress(done - start.row, rows and rows - start.row)
 
