@@ -116,7 +116,12 @@ class Pipeline:
     pack = pack.pack
 
     def inject(self, *experiments: Any, seed: int | None = None) -> Self:
-        """Overwrite tokens at global positions. Each experiment is a mapping with at least `type` and `file`."""
+        """Overwrite tokens at global positions. Each experiment is a mapping with at least `type` and `file`.
+
+        `seed` is for the experiments that have none of their own.
+
+            rows.inject({"type": "add-texts-from-file", "file": "probes.jsonl", "repetitions": 4})
+        """
         if self._shard is not None or self._run.root.kind == "records":
             raise ConfigError(f"inject goes after tokenize or chat, and before shard. {_ORDER}")
         listed = experiments[0] if len(experiments) == 1 and isinstance(experiments[0], list) else list(experiments)
@@ -142,8 +147,9 @@ class Pipeline:
 
     def steps(
         self,
-        num_steps: int,
+        num_steps: int | None = None,
         *,
+        num_tokens: float | None = None,
         global_batch_size: int | Mapping[int, int],
         lanes: int = 8,
         step_offset: int = 0,
@@ -152,13 +158,17 @@ class Pipeline:
     ) -> Self:
         """Exactly `num_steps` steps, starting over on the data as needed. To have each record once, use `epochs`.
 
-        `lanes` is part of the row order. `global_batch_size` may map steps to the size from there on. `step_offset`
-        numbers the first step, and skips no data. `skip={step: count}` throws away the rows of `count` steps there.
+        `num_tokens` gives instead the fewest steps whose rows hold that many tokens, padding included.
+        `global_batch_size` is the rows in a step, or maps steps to the size from there on. `lanes` is part of the row
+        order. `step_offset` numbers the first step, and skips no data. `skip={step: count}` throws away the rows of
+        `count` steps there. `bookmarks` is a folder in which places are kept for `seek`.
+
+            rows.steps(num_tokens=300e9, global_batch_size=512)
         """
-        values = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
-        return self._ending(
-            "steps", Steps, values | {"num_steps": num_steps, "skip": skip or {}, "bookmarks": bookmarks}
-        )
+        length = Steps.from_call("steps", locals())
+        if num_tokens is not None and self._run.root.kind != "rows":
+            raise OptionError("steps", [(("num_tokens",), "only rows have a known size. Add pack, or give num_steps.")])
+        return self._ending("steps", length)
 
     def epochs(
         self,
@@ -174,26 +184,29 @@ class Pipeline:
 
         The rows are counted when the length is first needed, and the count is kept in the folder `bookmarks`.
         `tail` evens out an epoch's last step: `"repeat"` its first rows, `"pad"` with blank ones, or `"drop"` it.
-        The default is to repeat, and for a validation stream to pad.
+        The default is to repeat, and for a validation stream to pad. The other arguments are as for `steps`.
+
+            rows.epochs(3, global_batch_size=64)
         """
         if self._epoch:
             raise ConfigError("epochs numbers the epochs itself. Remove with_epoch; for other orders, set a seed.")
-        values = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
+        values: dict[str, Any] = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
         tail = "pad" if tail is None and usual_tail(self._run) == "pad" else tail
-        return self._ending(
-            "epochs", Epochs, values | {"epochs": n, "bookmarks": bookmarks} | ({"tail": tail} if tail else {})
-        )
+        values |= {"epochs": n, "bookmarks": bookmarks} | ({"tail": tail} if tail else {})
+        return self._ending("epochs", Epochs.checked("epochs", values))
 
-    def _ending(self, name: str, model: type[Steps | Epochs], values: Mapping[str, Any]) -> Self:
+    def _ending(self, name: str, length: Steps | Epochs) -> Self:
         self._input(name, "records", "documents", "rows")
-        check_tail(self._run, values.get("tail", "repeat"))
-        return self._with(length=model.checked(name, values))
+        check_tail(self._run, getattr(length, "tail", "repeat"))
+        return self._with(length=length)
 
     def continue_from(self, state: Any) -> Self:
         """Go on where another run stopped, on just the records that it had not delivered, and then on whole passes.
 
         `state` is a loader's, a list of the ranks' states, or the path of a state or of a Trainer checkpoint. Use
         follows the files, and all else may differ. Steps, token positions and insertions go on from the state's.
+
+            second_stage.steps(2000, global_batch_size=512).continue_from("stage1/state.json")
         """
         if (length := self._run.length) is None or self._run.continued or self._run.unread:
             raise ConfigError("continue_from goes once after steps or epochs. Add one of those before it.")
@@ -218,13 +231,18 @@ class Pipeline:
         return self._with(given_edition=EditionOptions.checked("with_edition", {"edition": edition}).edition)
 
     def with_seed(self, seed: int) -> Self:
-        """The seed of every random choice in the stream. The default is 42."""
+        """The seed of every random choice in the stream. The default is 42.
+
+        stream.with_seed(7)
+        """
         return self._with(given_seed=SeedOptions.checked("with_seed", {"seed": seed}).seed)
 
     def validation(self, source: str | None = None, *, limit: int | None = None) -> Self:
         """The finite stream of the records that `holdout` withholds, without `multiply`, `inject` or a length.
 
         `source` names the one source to take them from, and `limit` keeps only so many first records.
+
+            valid = train.validation("web", limit=1000)
         """
         options = ValidationOptions.checked("validation", {"source": source, "limit": limit})
         labels = [one.label for one in sources_in(self._run.root)]
@@ -240,7 +258,10 @@ class Pipeline:
         )
 
     def ledger(self) -> Ledger:
-        """Where every insertion goes. It is worked out from the config, and reads none of the corpus."""
+        """Where every insertion goes. It is worked out from the config, and reads none of the corpus.
+
+        for insertion in stream.ledger(): print(insertion["position"])
+        """
         return Ledger(self._run.plan)
 
     def __repr__(self) -> str:
@@ -248,7 +269,7 @@ class Pipeline:
         if run.experiments:
             calls.append(f"inject({', '.join(repr(experiment.name) for experiment in run.experiments)})")
         for options in (one for one in (run.length, self._shard) if one):
-            given = (f"{key}={value!r}" for key, value in options if key not in {"skip", "bookmarks"} or value)
+            given = (f"{key}={value!r}" for key, value in options if value not in (None, {}))
             calls.append(f"{type(options).__name__.lower()}({', '.join(given)})")
         calls += ["continue_from(...)"] * bool(run.continued or run.unread)
         calls += [f"with_edition({run.given_edition})"] * (run.given_edition is not None)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import torch.distributed as dist
 from torch import is_tensor
@@ -21,7 +21,6 @@ from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.keywords import SourceKeywords
 from streamdata.support.errors import ConfigError
 from streamdata.support.log import launched_as
-from streamdata.transforms.mixing.interleave import InterleaveKeywords
 
 if TYPE_CHECKING:
     import datasets
@@ -184,10 +183,23 @@ def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:
     return stream
 
 
-def interleave(inputs: Mapping[str, Stream], **options: Unpack[InterleaveKeywords]) -> Stream:
+def interleave(
+    inputs: Mapping[str, Stream],
+    *,
+    weights: Mapping[str, float | Mapping[int, float]] | None = None,
+    by: Literal["tokens", "documents"] | None = None,
+    until: Literal["first_exhausted", "all_exhausted"] | None = None,
+    max_passes: float | Mapping[str, float] | None = None,
+    ramp: bool = False,
+) -> Stream:
     """Mix named streams: every record once, each input spread evenly over the whole.
 
-    With `weights=` and `by=` (`"tokens"` or `"documents"`) the shares are fixed instead. A weight may be a schedule
-    from step to weight. `until=` is `"first_exhausted"` or `"all_exhausted"`; under `steps` each input cycles.
+    With `weights` the shares are fixed instead, as shares of what `by` names. A weight may be a schedule from step to
+    weight, which `ramp` follows in straight lines. Under `steps` each input starts over as needed, up to `max_passes`
+    times; otherwise `until` says which input ends the mix.
+
+        sd.interleave({"web": web, "math": math}, weights={"web": 3, "math": 1}, by="tokens", max_passes={"math": 4})
     """
-    return Stream._from_inputs(inputs, options)
+    return Stream._from_inputs(
+        inputs, {"weights": weights, "by": by, "until": until, "max_passes": max_passes, "ramp": ramp}
+    )

@@ -24,7 +24,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _ALWAYS_TEXT = {
     *("name", "path", "file", "config", "split", "revision", "key", "position_key", "column", "field", "records"),
     *("members", "template", "format", "content", "terms", "regex", "not_regex", "storage_options", "token"),
-    *("repetitions_key", "id_key", "bookmarks", "continue_from", "attach", "version"),
+    *("repetitions_key", "id_key", "bookmarks", "continue_from", "attach", "version", "by", "keep"),
 }
 _NEVER_TEXT = {"config_kwargs", "default_block_size", "max_concurrency", "port", "timeout"}  # within storage_options
 _MARKDOWN_FENCE = re.compile(r"^(```|~~~)", re.MULTILINE)
@@ -64,6 +64,8 @@ class Node:
         """The plain value, with variables expanded. `keys` say where it stands."""
         as_text = (as_text or keys[-1] in _ALWAYS_TEXT) and keys[-1] not in _NEVER_TEXT
         if isinstance(self.value, dict):
+            if keys[-2:] == ("multiply", "factors"):  # the one mapping whose keys are values
+                return {_typed_key(key): node.evaluate((*keys, key)) for key, node in self.value.items()}
             inherited = as_text and ("storage_options" in keys or keys[-1] == "attach")
             return {key: node.evaluate((*keys, key), inherited) for key, node in self.value.items()}
         if isinstance(self.value, list):
@@ -101,6 +103,10 @@ class Node:
         if not isinstance(self.value, list) and not self.is_null:
             raise self.error(keys, "should be a list. Start each entry with '- '.")
         return self.value if isinstance(self.value, list) else []
+
+
+def _typed_key(key: str) -> str | float:
+    return float(key) if _FLOAT.fullmatch(key) else {"true": 1.0, "false": 0.0}.get(key.lower(), key)
 
 
 def read_file(path: Path) -> Node:

@@ -83,6 +83,8 @@ class Account(Struct, frozen=True):
     times: bytes  # by file and kind of pass, for the files that are not in `files`
     files: dict[int, FileAccount]
     signatures: dict[int, int]  # of some of the files, to know them by
+    laps: float = 0.0  # how often all of the source had come before the pass that is counted as the first
+    recounted: bool = False  # the use was counted in whole passes, and the passes now choose among the records
 
     def whole_files(self) -> Indices:
         return unpacked_numbers(self.times).reshape(-1, self.passes.kind_count)

@@ -91,3 +91,15 @@ class AccountedSource(Source):
         if self.past.history:
             return Leftovers(self.past.history, self.listing)
         return AccountLeftovers(self.account, self.listing.sizes) if self.account else None
+
+    @property
+    def used_without_factors(self) -> bool:
+        return bool(self.account and self.account.recounted)
+
+    def passes_made(self) -> list[float]:
+        if not (self.account and self.leftovers):
+            return [0.0]
+        size, total = self.route.factors.passes_in_lap, max(1, sum(self.listing.sizes))
+        laps = -(-self.account.depth // size)
+        used = [1 - int(self.leftovers.sizes(level).sum()) / total for level in range(self.account.depth)]
+        return [self.account.laps + lap + sum(used[lap * size :]) / size for lap in range(laps + 1)]

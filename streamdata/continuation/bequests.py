@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streamdata.continuation.account import Account, UnitAccount
 from streamdata.continuation.history import History, Listing, Stint, Use
 from streamdata.continuation.matching import same_files
-from streamdata.continuation.passes import Factors, passes_of
+from streamdata.continuation.passes import Factors, Passes, passes_of
 from streamdata.continuation.settlement import Settlement, file_account, flattened
 from streamdata.core.ragged import Indices, packed_numbers
 from streamdata.core.reach import short_signature
@@ -89,7 +89,10 @@ def account_of(given: Sequence[Bequest], catalog: Catalog, factors: Factors, lin
         times[file] = whole or 0
     depth = max([passes.first_offering(times.max(axis=0)), *(len(file.left) for file in files.values())])
     kept = [file for file in signatures if file in files][:_OPENED_AT_ONCE] or list(signatures)[:1]
-    return Account(passes, lineage, depth, packed_numbers(times), files, {file: signatures[file] for file in kept})
+    laps = max(settlement.laps(factors) for _, settlement in sources)
+    recounted = all(settlement.passes == Passes() != passes for _, settlement in sources)
+    some_signatures = {file: signatures[file] for file in kept}
+    return Account(passes, lineage, depth, packed_numbers(times), files, some_signatures, laps, recounted)
 
 
 def _opened(catalog: Catalog, file: int) -> Iterator[tuple[int, DataFile]]:

@@ -16,7 +16,11 @@ class Factors(NamedTuple):
     """Those of the `multiply` stages above a source, the nearest first."""
 
     values: tuple[float, ...] = ()
-    selected: int = 0  # so many lie below a `take` or `sample`, which chooses other records of each of their passes
+    selected: int = 0  # so many are, or lie below, a stage that chooses other records of each of their passes
+
+    @property
+    def passes_in_lap(self) -> int:
+        return math.prod(map(math.ceil, self.values))
 
 
 class Passes(NamedTuple):

@@ -5,12 +5,10 @@ from typing import Any
 
 from streamdata.continuation.accounted_source import AccountedSource, Route
 from streamdata.continuation.history import Withholding
+from streamdata.continuation.passes import Factors
 from streamdata.core.keyed import make_key
 from streamdata.core.stage import Stage
-from streamdata.transforms.mixing.multiply import Multiply
-from streamdata.transforms.mixing.take import Take
 from streamdata.transforms.records.function_identity import LOGIC_KEY
-from streamdata.transforms.records.functions import FlatMap
 from streamdata.transforms.records.holdout import Holdout
 
 
@@ -28,11 +26,13 @@ def _route(stages: tuple[Stage, ...]) -> Route:
             changes.append((stage.name, stage.settings()))
         if stage.filters_records:
             route = route._replace(filters=(*route.filters, _digest([(stage.name, stage.settings())], LOGIC_KEY)))
-        elif isinstance(stage, Multiply):
-            route = route._replace(factors=route.factors._replace(values=(*route.factors.values, stage.k)))
-        elif isinstance(stage, Take):
+        elif stage.restarts_input and stage.copies:
+            values = (*route.factors.values, stage.copies)
+            selected = len(values) if stage.thins_every_pass else route.factors.selected
+            route = route._replace(factors=Factors(values, selected))
+        elif stage.selects:
             route = route._replace(factors=route.factors._replace(selected=len(route.factors.values)))
-        elif isinstance(stage, FlatMap):
+        elif stage.splits_records:
             route = route._replace(lineage=_digest(changes, LOGIC_KEY))
         elif isinstance(stage, Holdout) and stage.options:
             fraction, column, code = stage.options.fraction, stage.options.column, _digest(changes, LOGIC_KEY)

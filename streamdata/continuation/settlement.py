@@ -83,6 +83,12 @@ class Settlement:
             self._account.passes if self._account else passes_of(factors if same_passes else Factors())
         )
 
+    def laps(self, factors: Factors) -> float:
+        """How often all of the source had come before the next run's first pass. Copies that are gone count as laps."""
+        size = self._history.passes_in_lap
+        earlier = self._account.laps if self._account else self._earlier.laps(factors) if self._earlier else 0
+        return (earlier + self._passages.base / size) * max(1, size / factors.passes_in_lap)
+
     @cached_property
     def whole_files(self) -> tuple[Indices, np.ndarray]:
         """The times that each file was used, and whether its records may differ in that, so that it must be opened."""

@@ -60,6 +60,16 @@ class Origin(Protocol):
     def max_skipped(self) -> int | None:
         """How many bad records a lane may skip; None if the first one stops the run."""
 
+    @property
+    def used_without_factors(self) -> bool:
+        """Whether the run that this one continues gave all its records alike, which now come by their own factors."""
+
+    def passes_made(self) -> list[float]:
+        """How many passes over it have been made, earlier runs included, when this run begins each of its first ones.
+
+        After the last of these, each pass is a whole one.
+        """
+
     def locate(self, tag: np.void) -> str:
         """The file and line of the record with this tag."""
 

@@ -46,6 +46,12 @@ class Stage(ABC, Generic[Out, S]):
     state_type: ClassVar[type[State] | None] = None
     changes_records: ClassVar[bool] = False  # whether a record may say something else after it
     filters_records: ClassVar[bool] = False  # whether it is there to choose among records by what they say
+    splits_records: ClassVar[bool] = False  # whether one record may become several
+    per_item: ClassVar[bool] = False  # whether what it does with an item is the same whatever comes before and after
+    restarts_input: ClassVar[bool] = False  # whether it makes several passes over its input
+    thins_every_pass: ClassVar[bool] = False  # whether each of those gives other records, by what they say
+    selects: ClassVar[bool] = False  # whether it gives the same part of its input on every pass
+    mixes: ClassVar[bool] = False  # whether its inputs have names that the user gave them
 
     @abstractmethod
     def run(self, scope: "Scope", own: S | None) -> Output[S, Out]:
@@ -98,6 +104,38 @@ class Stage(ABC, Generic[Out, S]):
     def holds_weighted_mix(self) -> bool:
         """Whether starting it again would lose the place of a weighted mix in its inputs."""
         return any(stage.holds_weighted_mix for stage in self.inputs.values())
+
+    @property
+    def moves_onto_inputs(self) -> bool:
+        """Whether, after a mix, it may be applied to each of the mix's inputs instead."""
+        return self.per_item
+
+    def shared_among(self, count: int) -> Self:
+        """The stage as each of `count` inputs gets it when it is moved onto them."""
+        return self
+
+    def as_selected(self) -> Self:
+        """The stage as it runs below one that selects."""
+        return self
+
+    @property
+    def copies(self) -> float | None:
+        """How many passes over its input make one of its own, if it is there to repeat or thin its input."""
+        return None
+
+    @property
+    def tokenizes(self) -> bool:
+        return self.kind == "documents" and any(stage.kind == "records" for stage in self.inputs.values())
+
+    @property
+    def shapes_rows(self) -> bool:
+        """Whether it is part of `pack` or `pad`."""
+        return self.kind == "rows"
+
+    @property
+    def cuts_documents(self) -> bool:
+        """Whether an item of its output may be a piece of a document, or hold several."""
+        return self.kind == "rows"
 
     @property
     def counts_tokens(self) -> bool:
@@ -166,6 +204,8 @@ class Transform(Stage[Out, S], Generic[In, Out, S]):
 @dataclass(frozen=True, eq=False)
 class PerItem(Transform[In, Out, None]):
     """A transform that treats each item on its own, and so has no state."""
+
+    per_item = True
 
     @abstractmethod
     def apply(self, chunk: In, scope: "Scope") -> Out: ...

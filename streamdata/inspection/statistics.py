@@ -23,6 +23,7 @@ from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import Deliveries
 from streamdata.support.log import Progress
+from streamdata.transforms.mixing.weighted import weighted_mix
 
 
 @dataclass
@@ -98,7 +99,7 @@ def statistics(
     }
     if run.length:
         report["steps_per_epoch"] = round(epoch_rows / timeline.batch_size(timeline.first_step), 2)
-        if cycles and any(map(variants.weighted_mix, run.root.walk())):
+        if cycles and any(map(weighted_mix, run.root.walk())):
             for source, times in zip(sources.values(), repeats.tolist(), strict=True):
                 source |= {"steps_per_epoch": round(report["steps_per_epoch"] / times, 1)} if times else {}
         if cycles and run.program.mix is None:
@@ -172,7 +173,7 @@ def _repeats(stage: Stage, sizes: np.ndarray, timeline: Timeline, numbers: Itera
     if not stage.inputs:
         return np.asarray(np.arange(len(sizes)) == next(numbers), dtype=float)
     inputs = np.array([_repeats(inner, sizes, timeline, numbers) for inner in stage.inputs.values()])
-    if (mix := variants.weighted_mix(stage)) is None:
+    if (mix := weighted_mix(stage)) is None:
         return np.asarray(inputs.sum(axis=0))
     starts, weights = zip(*mix.options.phases(), strict=True)
     edges = np.clip([*map(timeline.row_of, starts), np.inf], 0, timeline.rows)

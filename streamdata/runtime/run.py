@@ -34,6 +34,7 @@ from streamdata.sources.listing import absolute
 from streamdata.support.errors import ConfigError, DataError, StreamDataError
 from streamdata.support.log import Notices, launched_as, logger, warn
 from streamdata.support.threads import Flag
+from streamdata.transforms.mixing.pace import Paced
 from streamdata.transforms.records.function_identity import OLD_CODE_KEY
 from streamdata.transforms.records.holdout import leak_in
 
@@ -52,6 +53,7 @@ class Run:
     unread: StreamDataError | None = None  # why the state that it is to continue could not be read
     given_edition: int | None = None
     adopted_edition: int | None = None  # from a state or an audit
+    paced: Paced | None = None  # from a state
     holdout_rule: HoldoutRule | None = None  # where that is another run's
     rules_resumed: tuple[RulesResumed, ...] = field(default_factory=lambda: ([],))  # its own last, after its makers'
     judges: RulesResumed | None = None  # those of the stream whose withheld records it gives
@@ -94,7 +96,7 @@ class Run:
         continued, edition = self.continued, self.edition
         past_of = partial(continued.past_of, edition) if continued else lambda _: Past()
         origin = continued.inherited.origin if continued and edition.settles_past and self.root.kind == "rows" else None
-        return compile(self.tree, self.length, edition, past_of, origin)
+        return compile(self.tree, self.length, edition, past_of, origin, self.paced)
 
     @cached_property
     def obstacle(self) -> StreamDataError | None:

@@ -109,6 +109,13 @@ class Source(Stage[Items, None]):
         """What earlier runs have left of it; None if that is everything."""
         return None
 
+    @property
+    def used_without_factors(self) -> bool:
+        return False
+
+    def passes_made(self) -> list[float]:
+        return [0.0]
+
     def unused(self, tags: Tags, *, in_part: bool) -> np.ndarray:
         file, unit, level = (int(tags[name][0]) for name in ("file", "unit", "level"))
         is_left = self.leftovers and self.leftovers.is_left(file, self.location.catalog.open(file).weights, unit, level)

@@ -102,7 +102,7 @@ def test_variables(write, tmp_path, monkeypatch):
         ("training", "trainng", r"line 16: trainng: unknown key. Did you mean 'training'"),
         ("num_steps: 6", "num_steps: 6, lane: 2", r"line 16: training.lane: .*Did you mean 'lanes'"),
         ("num_steps: 6", "num_steps: 6, colour: 2", r"line 16: training.colour: unknown key"),
-        ("num_steps: 6, ", "", r"line 16: training.num_steps: this key is required"),
+        ("num_steps: 6, ", "", r"line 16: training: give one of num_steps and num_tokens"),
         ("path: terms.json", "pth: terms.json", r"line 8: .*Did you mean 'path'"),
         ("terms.json", "term.json", r"line 8: sources.terms.path: .*not found.*Did you mean 'terms.json'"),
         ("probes.jsonl", "gone.jsonl", r"line 19: experiments.experiments.0.file: .*not found"),
@@ -188,7 +188,7 @@ def test_include_cycles_and_alias_bombs_are_refused(write):
         sd.from_config(write("include: n0.yaml"))
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_bundled_config_runs_and_fits_the_schema(path):
     assert len(next(iter(sd.from_config(path)))["input_ids"]) > 0
     jsonschema.validate(json.loads(json.dumps(yaml.safe_load(path.read_text()))), json_schema())

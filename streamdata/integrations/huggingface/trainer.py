@@ -101,7 +101,8 @@ class TrainerMixin(
         if epochs_given and has_length and self.args.num_train_epochs != getattr(stream._run.length, "epochs", None):
             warn("num_train_epochs has no effect on a stream that ends with steps or epochs. Remove it.")
         if isinstance(stream._run.length, Steps) and not self._max_steps_is_given:
-            self._end_at(stream._run.length.num_steps)  # until `train`, whose checkpoint may bring earlier steps
+            timeline = stream._run.program.timeline  # until `train`, whose checkpoint may bring earlier steps
+            self._end_at((timeline.end_step or 0) - timeline.first_step)
 
     def _refuse_other_orders(self, stream: Stream) -> None:
         if (strategy := self.args.train_sampling_strategy) not in {"random", "sequential"}:

@@ -1,10 +1,13 @@
 """How long a run is: so many steps, or so many epochs."""
 
+import math
 import os
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from streamdata.core.timeline import Timeline
 from streamdata.support.options import Options
 
 Tail = Literal["repeat", "pad", "drop"]
@@ -13,7 +16,14 @@ Size = Annotated[int, Field(ge=1)]
 
 
 class _NumSteps(Options):
-    num_steps: int = Field(ge=1)
+    num_steps: int | None = Field(None, ge=1)
+    num_tokens: float | None = Field(None, gt=0, le=2**62, description="The fewest steps that hold so many tokens.")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if (self.num_steps is None) == (self.num_tokens is None):
+            raise ValueError("give one of num_steps and num_tokens")
+        return self
 
 
 class _NumEpochs(Options):
@@ -59,3 +69,17 @@ class Steps(Length, _NumSteps):
 
 class Epochs(Length, _NumEpochs):
     tail: Tail = Field("repeat", description="How an epoch's last step is evened out.")
+
+
+def timeline_of(length: Steps | Epochs | None, row_length: int, origin: tuple[int, int] | None) -> Timeline:
+    if length is None:
+        return Timeline(row_length)
+    timeline = Timeline(row_length, length.lanes, length.batch_sizes, length.step_offset, origin=origin)
+    if isinstance(length, Epochs):
+        return timeline
+    if length.num_tokens is None:
+        end_step = length.step_offset + (length.num_steps or 0)
+    else:
+        end_step = timeline.step_of((math.ceil(length.num_tokens) - 1) // row_length) + 1
+    skips = tuple(skip for skip in sorted(length.skip.items()) if skip[0] >= length.step_offset)
+    return replace(timeline, end_step=end_step, skips=skips)

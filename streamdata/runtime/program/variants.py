@@ -7,13 +7,11 @@ from streamdata.core.stage import Stage
 from streamdata.sources.source import Source
 from streamdata.support.log import warn
 from streamdata.transforms.mixing.interleave import Interleave
-from streamdata.transforms.mixing.multiply import Multiply
 from streamdata.transforms.mixing.shuffle import Shuffle, ShuffleOptions
 from streamdata.transforms.mixing.take import Take
-from streamdata.transforms.mixing.weighted import Weighted
+from streamdata.transforms.mixing.weighted import weighted_mix
 from streamdata.transforms.records.holdout import Holdout
-from streamdata.transforms.rows.fit import Fit
-from streamdata.transforms.rows.pack import MakeRows, Pack
+from streamdata.transforms.rows.pack import Pack
 from streamdata.transforms.tokens.tokenize import Encode
 
 
@@ -22,13 +20,13 @@ def withheld(root: Stage, wanted: list[bool]) -> Stage | None:
     answers = iter(wanted)
 
     def pruned(stage: Stage, below_holdout: bool) -> Stage | None:
-        if isinstance(stage, Source):
+        if not stage.inputs:
             return stage if next(answers) and below_holdout else None
         below_holdout |= isinstance(stage, Holdout)
         kept = {name: found for name, inner in stage.inputs.items() if (found := pruned(inner, below_holdout))}
-        if not kept or isinstance(stage, Multiply):
+        if not kept or stage.copies:
             return kept.get("input")
-        if isinstance(stage, Interleave):
+        if stage.mixes:
             return Interleave(tuple(kept), tuple(kept.values()))
         return (replace(stage, withheld=True) if isinstance(stage, Holdout) else stage).with_inputs(*kept.values())
 
@@ -37,23 +35,19 @@ def withheld(root: Stage, wanted: list[bool]) -> Stage | None:
 
 def capped(stage: Stage, limit: int) -> Stage:
     """Of its first records alone, taken before they are tokenized where that can be done."""
-    if isinstance(stage, MakeRows | Fit | Encode):
-        return stage.with_inputs(capped(stage.input, limit))
+    if stage.shapes_rows or stage.tokenizes:
+        return stage.with_inputs(capped(stage.inputs["input"], limit))
     return Take(stage, limit)
 
 
 def to_measure(root: Stage, *, without_weights: bool) -> Stage:
     def plain(stage: Stage) -> Stage:
-        if isinstance(stage, Weighted) and without_weights:
-            return Interleave(stage.names, stage.streams)
+        if (mix := weighted_mix(stage)) and without_weights:
+            return Interleave(mix.names, mix.streams)
         # Units in seeded order make a fair sample; a window would only read further ahead.
         return replace(stage, options=ShuffleOptions(buffer=1 << 8)) if isinstance(stage, Shuffle) else stage
 
     return (root.input if isinstance(root, Pack) else root).rewrite(plain)
-
-
-def weighted_mix(stage: Stage) -> Weighted | None:
-    return stage if isinstance(stage, Weighted) else None
 
 
 def _whole_records(chunk: Records) -> Values:
@@ -65,13 +59,14 @@ def cut_before(root: Stage, before: str) -> Stage:
     counts_tokens = any(stage.counts_tokens for stage in root.walk())
 
     def cut(stage: Stage) -> Stage:
-        if isinstance(stage, Weighted) and len(phases := stage.options.phases()) > 1:
-            warn("export: before packing there are no steps, so the mix keeps the weights of step 0.")
-            weights = dict(zip(stage.names, phases[0][1], strict=True))
-            return replace(stage, options=stage.options.model_copy(update={"weights": weights}))
+        if (mix := weighted_mix(stage)) and (len(mix.options.phases()) > 1 or mix.options.has_caps):
+            warn("export: before packing there are no steps, so the mix keeps the weights of step 0, and has no caps.")
+            weights = dict(zip(mix.names, mix.options.weights_at(0), strict=True))
+            steady = mix.options.model_copy(update={"weights": weights, "max_passes": None, "ramp": False})
+            return replace(mix, options=steady)
         if isinstance(stage, Encode) and before != "pack" and counts_tokens:
             return replace(stage, values_from=_whole_records)
-        cut_off = isinstance(stage, MakeRows | Fit) or (isinstance(stage, Encode) and before != "pack")
+        cut_off = stage.shapes_rows or (stage.tokenizes and before != "pack")
         return stage.inputs["input"] if cut_off else stage
 
     return root.rewrite(cut)

@@ -17,7 +17,8 @@ def settings_key(run: "Run", *, format_2: bool = False) -> str:
     program, facts = run.program, as_in_format_2(run.fingerprint) if format_2 else run.saved_fingerprint
     facts = {key: value for key, value in facts.items() if key not in {"step_offset", "tail"}}
     weights = program.mix and (program.mix.options.phases(), clock_of(program.mix, program.rows, program.timeline))
-    return xxhash.xxh3_64_hexdigest(json.dumps([facts, weights, type(run.length).__name__]).encode())
+    settings = [facts, weights, type(run.length).__name__, *(program.pace or ())]
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings).encode())
 
 
 def stamped_key(run: "Run") -> str:

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from streamdata.continuation.inherited import Continuation
 from streamdata.core.edition import EDITIONS, FIRST, PRESENT
 from streamdata.runtime.program.length import Epochs
+from streamdata.runtime.program.rewrite import restarts_a_mix
 from streamdata.runtime.program.variants import at_commits
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.inherited import listings_and_inherited
 from streamdata.support.errors import StateError
-from streamdata.transforms.mixing.cycle import Cycle
-from streamdata.transforms.mixing.multiply import Multiply
-from streamdata.transforms.mixing.take import Sample
+from streamdata.transforms.mixing.pace import Paced
 from streamdata.transforms.records.holdout import Holdout
 from streamdata.transforms.rows.pack import Pack
 
@@ -33,6 +34,8 @@ def as_saved(run: Run, facts: dict[str, Any]) -> Run:
     if facts["commits"] != commits_of(run):
         commits = [facts["commits"].get(source.label, {}) for source in run.program.sources]
         changes["root"] = at_commits(run.root, commits)
+    if (paced := msgspec.convert(facts.get("paced"), Paced | None)) != run.paced:
+        changes["paced"] = paced
     if run.length is not None:
         changes |= _past_in(facts, run)
     if run.validates and isinstance(run.length, Epochs) and saved.get("tail", run.length.tail) != run.length.tail:
@@ -67,13 +70,13 @@ def announce(run: Run) -> None:
     if run.edition != FIRST:
         return
     stages, repeats = list(run.program.root.walk()), isinstance(run.length, Epochs) and run.length.epochs > 1
-    restarts = any(isinstance(stage, Cycle | Multiply) and stage.input.holds_weighted_mix for stage in stages)
+    restarts = restarts_a_mix(run.program.root)
     faults = {
         "a weighted mix starts over, so it repeats the first records of its inputs and never reaches the rest": (
             restarts or (repeats and run.root.holds_weighted_mix)
         ),
         "pack cuts conversations, and lets them see each other": isinstance(run.root, Pack) and run.root.has("chat"),
-        "sample takes a few clusters of neighbouring records": any(isinstance(stage, Sample) for stage in stages),
+        "sample takes a few clusters of neighbouring records": run.root.has("sample"),
     }
     if found := [fault for fault, applies in faults.items() if applies]:
         run.notices.warn(

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from streamdata.continuation.matching import home_of
+from streamdata.core.keyed import make_key
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.sharding import Shard
@@ -19,6 +20,7 @@ from streamdata.runtime.states.adopt import announce, as_saved, commits_of
 from streamdata.runtime.states.format import StateDict, combine, facts_in, lane_texts, sealed, unpacked
 from streamdata.runtime.states.inherited import lasting_facts
 from streamdata.support.errors import StateError
+from streamdata.transforms.mixing.pace import Paced
 
 _WAY_ON = (
     "Or go on with the changed stream, on just the data that the old run has not had: "
@@ -47,15 +49,34 @@ def _past(run: Run, timeline: Timeline, row: int) -> dict[str, Any]:
         "the epochs' first steps": [start for start in timeline.epoch_starts if timeline.row_of(start) <= row],
     }
     if (mix := run.program.mix) is not None:
-        drawn = len(_weights_before(run, row))
-        past["where the weights change"] = clock_of(mix, run.program.rows, timeline).changes_at[:drawn]
+        drawn = clock_of(mix, run.program.rows, timeline).changes_at[: len(_phases_before(run, row))]
+        past["where the weights change"] = f"{make_key(drawn):016x}" if mix.options.ramp else drawn
     return dict(json.loads(json.dumps(past)))
 
 
 def _weights_before(run: Run, row: int) -> list[Any]:
+    """Those of a ramp are too many to list."""
+    phases = _phases_before(run, row)
+    return [*phases[:1], f"a ramp, {make_key(phases):016x}"] if len(phases) > 1 and _ramps(run) else phases
+
+
+def _ramps(run: Run) -> bool:
+    return run.program.mix is not None and run.program.mix.options.ramp
+
+
+def _pace_so_far(run: Run, row: int) -> dict[str, Any]:
+    """What lets a resume with another length keep the rows so far, and spread the rest of each cap anew."""
+    if (pace := run.program.pace) is None or not row:
+        return {}
+    units = run.program.rows.clock_units if run.program.rows else 1
+    return {"paced": Paced(pace, run.timeline.lane_share(_first_open_step(run, row), units))}
+
+
+def _phases_before(run: Run, row: int) -> list[Any]:
     if run.program.mix is None or row == 0:
         return []
-    return [[step, weights] for step, weights in run.program.mix.options.phases() if step < _first_open_step(run, row)]
+    open_step = _first_open_step(run, row)
+    return [[step, weights] for step, weights in run.program.mix.options.phases() if step < open_step]
 
 
 def _first_open_step(run: Run, row: int) -> int:
@@ -80,6 +101,7 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
         "laps": laps,
         "epochs_go_on": run.program.epochs_go_on,
         "open_step": timeline.step_of(row - 1) + 1 if row else timeline.first_step,
+        **_pace_so_far(run, row),
         **lasting_facts(run, row),
     }
     for lane, span in (lanes := dict(lanes)).items():

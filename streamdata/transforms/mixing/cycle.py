@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Self
 
 import numpy as np
 from msgspec import structs
@@ -28,10 +29,14 @@ class Cycle(Transform[Items, Items, CycleState]):
     """An item's `due` gains the number of passes before its own."""
 
     name = "cycle"
+    restarts_input = True
     state_type = CycleState
 
     may_be_empty: bool = False  # as an input of a mix without weights may
     in_selection: bool = False  # a pass over that holds several of these, so their records count as children
+
+    def as_selected(self) -> Self:
+        return replace(self, in_selection=True)
 
     def lane_for(self, name: str, lane: Lane, own: CycleState | None) -> Lane:
         done = own.done if own else 0

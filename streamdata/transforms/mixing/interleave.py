@@ -1,10 +1,11 @@
 """`interleave` without weights: every record once, each input spread evenly over the whole."""
 
 import math
-from collections.abc import Mapping
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypedDict
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +19,10 @@ from streamdata.support.options import Options
 
 Weight = Annotated[float, Field(ge=0)]
 Schedule = dict[Annotated[int, Field(ge=0)], Weight]
+Cap = Annotated[float, Field(gt=0)]
+_Points = tuple[tuple[int, float], ...]  # of a schedule, in order
+
+_STAIRS = 256  # between two steps that a ramp's schedule names
 
 
 class InterleaveOptions(Options):
@@ -28,11 +33,15 @@ class InterleaveOptions(Options):
     until: Literal["first_exhausted", "all_exhausted"] | None = Field(
         None, description="When a weighted mix without steps ends. Default: first_exhausted."
     )
+    max_passes: Cap | dict[str, Cap] | None = Field(
+        None, description="The most passes over an input, spread evenly over the run: one number, or one by name."
+    )
+    ramp: bool = Field(False, description="Move the weights in straight lines between the steps of their schedules.")
 
     @model_validator(mode="after")
     def _weights_need_a_unit(self) -> Self:
-        if self.weights is None and (self.by or self.until):
-            raise ValueError("by and until need weights; without weights every record comes once")
+        if self.weights is None and (self.by or self.until or self.has_caps or self.ramp):
+            raise ValueError("by, until, max_passes and ramp need weights; without weights every record comes once")
         if self.weights is not None and self.by is None:
             raise ValueError("say what the weights are shares of: by='tokens' or by='documents'")
         for name, weight in (self.weights or {}).items():
@@ -41,28 +50,65 @@ class InterleaveOptions(Options):
         for step, weights in self.phases():
             if self.weights is not None and not any(weights):
                 raise ValueError(f"at step {step} every weight is 0; at least one must be above it")
+        if self.ramp and not any(isinstance(weight, dict) for weight in (self.weights or {}).values()):
+            raise ValueError("ramp needs a schedule to follow, such as weights={'math': {0: 0.1, 5000: 0.4}, ...}")
         return self
 
+    def _schedules(self) -> tuple[_Points, ...]:
+        given = (weight for _, weight in sorted((self.weights or {}).items()))
+        return tuple(tuple(sorted(weight.items())) if isinstance(weight, dict) else ((0, weight),) for weight in given)
+
     def phases(self) -> list[tuple[int, list[float]]]:
-        """Each step at which the weights change, with the weights in the order of the inputs' names."""
-        schedules = [w if isinstance(w, dict) else {0: w} for _, w in sorted((self.weights or {}).items())]
-        phases: list[tuple[int, list[float]]] = []
-        for step in sorted({step for schedule in schedules for step in schedule}):
-            weights = [schedule[max(s for s in schedule if s <= step)] for schedule in schedules]
-            if not phases or weights != phases[-1][1]:
-                phases.append((step, weights))
-        return phases
+        """Each step at which the weights change, with the weights in the order of the inputs' names.
+
+        A ramp is a flight of small stairs, each at the height of the line in its middle.
+        """
+        return _phases(self._schedules(), self.ramp)
+
+    def named_steps(self) -> list[int]:
+        """The steps that any schedule names."""
+        return sorted({step for schedule in self._schedules() for step, _ in schedule})
+
+    def weights_at(self, step: float) -> list[float]:
+        return [_weight_at(schedule, step, ramp=self.ramp) for schedule in self._schedules()]
+
+    def caps(self) -> list[float]:
+        """The most passes over each input, in the order of their names; infinite where there is no cap."""
+        caps = self.max_passes
+        return [(caps.get(name) if isinstance(caps, dict) else caps) or math.inf for name in sorted(self.weights or {})]
+
+    @property
+    def has_caps(self) -> bool:
+        return bool(self.max_passes)
 
 
-class InterleaveKeywords(TypedDict, total=False):
-    weights: Mapping[str, float | Mapping[int, float]] | None
-    by: Literal["tokens", "documents"] | None
-    until: Literal["first_exhausted", "all_exhausted"] | None
+def _weight_at(schedule: _Points, step: float, *, ramp: bool) -> float:
+    place = bisect_right(schedule, (step, math.inf))
+    start, weight = schedule[place - 1]
+    if not ramp or place == len(schedule):
+        return weight
+    stop, next_weight = schedule[place]
+    return weight + (next_weight - weight) * (step - start) / (stop - start)
+
+
+@lru_cache(maxsize=16)
+def _phases(schedules: tuple[_Points, ...], ramp: bool) -> list[tuple[int, list[float]]]:
+    named = sorted({step for schedule in schedules for step, _ in schedule})
+    cuts = range(_STAIRS if ramp else 1)
+    starts = sorted({*named, *(a + (b - a) * cut // _STAIRS for a, b in pairwise(named) for cut in cuts)})
+    phases: list[tuple[int, list[float]]] = []
+    for start, stop in zip(starts, [*starts[1:], None], strict=False):
+        middle = start if stop is None else (start + stop - 1) / 2
+        weights = [_weight_at(schedule, middle, ramp=ramp) for schedule in schedules]
+        if not phases or weights != phases[-1][1]:
+            phases.append((start, weights))
+    return phases
 
 
 @dataclass(frozen=True, eq=False)
 class Interleave(Stage[Items, Any]):
     name = "interleave"
+    mixes = True
 
     names: tuple[str, ...]
     streams: tuple[Stage, ...]

@@ -26,6 +26,8 @@ def mix_of(names: tuple[str, ...], stages: tuple[Stage, ...], options: Interleav
         (("weights", n), f"no such input. {did_you_mean(n, names)}") for n in options.weights if n not in names
     ]
     faults += [(("weights",), f"'{name}' has no weight. Give it one.") for name in names if name not in options.weights]
+    capped = options.max_passes if isinstance(options.max_passes, dict) else {}
+    faults += [(("max_passes", n), f"no such input. {did_you_mean(n, names)}") for n in capped if n not in names]
     if faults:
         raise OptionError("interleave", faults)
     return Weighted(names, stages, options)

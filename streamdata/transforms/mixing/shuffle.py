@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -50,6 +50,13 @@ class Shuffle(Transform[Items, Items, WindowState]):
     options: ShuffleOptions
     edition: Edition = FIRST
     parts: int = 1  # how many stages share the buffer, when one shuffle is moved onto a mix's inputs
+
+    @property
+    def moves_onto_inputs(self) -> bool:
+        return True
+
+    def shared_among(self, count: int) -> Self:
+        return replace(self, parts=self.parts * count)
 
     def in_edition(self, edition: Edition) -> "Shuffle":
         usual = {"buffer": None} if self.options.buffer == edition.shuffle_buffer else {}

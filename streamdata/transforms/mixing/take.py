@@ -62,6 +62,7 @@ class TakeState(State, frozen=True):
 @dataclass(frozen=True, eq=False)
 class Take(Transform[Items, Items, TakeState]):
     name = "take"
+    selects = True
     state_type = TakeState
 
     n: int

@@ -92,6 +92,7 @@ class Keep(WithFunction):
 @dataclass(frozen=True, eq=False)
 class FlatMap(WithFunction):
     name = "flat_map"
+    splits_records = True
     changes_records = True
 
     def lane_for(self, name: str, lane: Lane, own: None) -> Lane:

@@ -22,6 +22,14 @@ class Fit(PerItem[Documents, Documents]):
     overflow: Overflow
     chosen: bool = True  # whether the user named this `overflow`
 
+    @property
+    def shapes_rows(self) -> bool:
+        return True
+
+    @property
+    def cuts_documents(self) -> bool:
+        return self.overflow == "split"
+
     def summary(self) -> str:
         return ""
 

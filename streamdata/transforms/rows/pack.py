@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -93,6 +93,8 @@ def _packable(source: Stage, name: str) -> Stage:
 
 @dataclass(frozen=True, eq=False)
 class MakeRows(Transform[Documents, Rows, S]):
+    strategy: ClassVar[Literal["concat", "best_fit", "pad"]]
+
     options: PackOptions | PadOptions
 
     @property
@@ -123,6 +125,7 @@ def _for_chats(stage: "Pack | BestFit", edition: Edition) -> Stage:
 @dataclass(frozen=True, eq=False)
 class Pad(MakeRows[None]):
     name = "pad"
+    strategy = "pad"
 
     def run(self, scope: Scope, own: None) -> Output[None, Rows]:
         with scope.open("input", self.input) as source:
@@ -141,6 +144,7 @@ class Pack(MakeRows[PackState]):
     """Lays the documents end to end."""
 
     name = "pack"
+    strategy = "concat"
     state_type = PackState
 
     def in_edition(self, edition: Edition) -> Stage:
@@ -187,6 +191,7 @@ class BestFit(MakeRows[WindowState]):
     """Packs a window of whole documents, longest first, each into the fullest row that takes it."""
 
     name = "pack"
+    strategy = "best_fit"
     state_type = WindowState
 
     def in_edition(self, edition: Edition) -> Stage:

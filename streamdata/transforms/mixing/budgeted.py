@@ -1,0 +1,273 @@
+"""`interleave` with caps or a ramp. It picks one item at a time, as each pick moves the clock that the next depends on.
+
+As in any weighted mix, an input's turn comes at what it has given so far over its weight. But an input with a cap waits
+until the run has come as far as its next item is through the cap, and meanwhile the others take its turns. Only the
+outermost mix knows how far the run is, so it also does the picking for the mixes with caps that lie within it.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import heappop, heappush
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from streamdata.core.chunks import Items
+from streamdata.core.cursor import Cursor, Scope
+from streamdata.core.lane import Lane
+from streamdata.core.merge import look_ahead, take_in_order
+from streamdata.core.stage import Anchor, Output, Stage, State
+from streamdata.core.timeline import Timeline
+from streamdata.support.errors import DataError
+from streamdata.transforms.mixing.interleave import Interleave
+from streamdata.transforms.mixing.pace import Pace, budget_in_words
+from streamdata.transforms.mixing.weighted import Clock, Weighted, sizes_in
+
+_JUDGED_FROM = 0.08  # of the run: from here on, caps that will not fill it stop it
+_LEAST_SHORTFALL = 0.02
+
+
+class Branch(NamedTuple):
+    """A mix as the user wrote it. Each input is another one, or the number of a stream."""
+
+    mix: Weighted
+    inputs: tuple["Branch | int", ...]
+
+    def paths(self) -> Iterator[tuple[tuple[Weighted, str], ...]]:
+        """For each stream in turn, the mixes that lead to it, each with the name of the input to take."""
+        for name, inner in zip(self.mix.names, self.inputs, strict=True):
+            for rest in inner.paths() if isinstance(inner, Branch) else [()]:
+                yield ((self.mix, name), *rest)
+
+
+class Turns(State, frozen=True, array_like=True):
+    """Of one mix. Time is counted in amounts over weights."""
+
+    now: float  # when the last item that it gave was due
+    given: tuple[float, ...]  # up to when each input has had its share; at a weight of 0, the amount that it is ahead
+    inner: tuple["Turns | None", ...]
+
+
+class BudgetState(State, frozen=True):
+    turns: Turns | None = None
+    phase: int = 0
+    elapsed: int = 0  # by the clock
+    items: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Budgeted(Interleave):
+    """`streams` never end, and `names` are their paths through the tree."""
+
+    state_type = BudgetState
+
+    tree: Branch
+    caps: tuple[float, ...]
+    clock: Clock
+    pace: Pace
+    timeline: Timeline
+
+    @property
+    def holds_weighted_mix(self) -> bool:
+        return True
+
+    def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
+        for mix, input_name in self._paths[name]:
+            lane = mix.lane_for(input_name, lane)
+        return lane
+
+    @cached_property
+    def _paths(self) -> dict[str, tuple[tuple[Weighted, str], ...]]:
+        return dict(zip(self.names, self.tree.paths(), strict=True))
+
+    def run(self, scope: Scope, own: BudgetState | None) -> Output[BudgetState, Items]:
+        with ExitStack() as stack:
+            picker = _Picker(self, scope, stack, own or BudgetState())
+            while True:
+                yield Anchor(picker.state())
+                if (chunk := picker.next()) is None:
+                    return
+                yield chunk
+
+
+class _Stream:
+    """One input's items in hand, as plain lists."""
+
+    def __init__(self, number: int, stage: Stage, lane: Lane, cap: float, unit: Any) -> None:
+        self.number, self.phase, self.cap, self._unit = number, lane.phase, cap, unit
+        self.cursor: Cursor[Items] | None = None
+        self.place = 0
+        self.sizes: list[int] = []  # in the unit of its mix
+        self.amounts: dict[str | None, list[int]] = {}  # in each unit
+        self.shares = np.zeros(0)  # of its cap, that each item lies at
+        self.releases: list[float] = []  # the time by the clock from which each item may be given
+        origins = (lane.origins[leaf.number] for leaf in stage.walk() if hasattr(leaf, "number"))
+        self._passes_made = [origin.passes_made() for origin in origins] if cap < math.inf else []
+
+    def refill(self, pace: Pace, among: int) -> None:
+        assert self.cursor is not None
+        chunk, self.place = look_ahead(self.cursor, among), 0
+        if chunk is None:
+            self.amounts, self.shares = {"tokens": [1], "documents": [1]}, np.ones(1)
+        else:
+            self.amounts = {"documents": [1] * len(chunk)}
+            self.amounts["tokens"] = sizes_in(chunk, "tokens").tolist() if hasattr(chunk, "lengths") else []
+            shares = (_share_of_cap(chunk.tags["due"], made, self.cap) for made in self._passes_made)
+            self.shares = np.max([np.zeros(len(chunk)), *shares], axis=0)
+        self.sizes, self.releases = self.amounts[self._unit], pace.when(self.shares).tolist()
+
+
+def _share_of_cap(dues: np.ndarray, made: list[float], cap: float) -> np.ndarray:
+    """How much of what this run has of the cap is used at these times. `made` is as `Origin.passes_made` gives it."""
+    laps, last = np.arange(len(made) + 1), len(made) - 1
+    if made[0] >= cap:
+        return np.ones(len(dues))
+    passes = np.interp(dues, laps[:-1], made) + np.maximum(0, dues - last)
+    # What earlier runs have used is an estimate, but which pass a record is on is exact.
+    beyond = made[-1] - last + np.floor(dues) >= math.ceil(cap)
+    return np.where(beyond, 1.0, (passes - made[0]) / (cap - made[0]))
+
+
+class _Mix:
+    """Each input that has a weight is ready, or waiting for the clock, or lacking an item in hand."""
+
+    def __init__(self, inputs: list["_Mix | _Stream"], unit: Any, weights: list[float], turns: Turns | None) -> None:
+        self.inputs, self.unit, self.weights = inputs, unit, weights
+        self.now, self.given = (turns.now, list(turns.given)) if turns else (0.0, [0.0] * len(inputs))
+        self.ready: list[tuple[float, int]] = []  # by when it is due
+        self.waiting: list[tuple[float, int]] = []  # by when it is released
+
+    def turns(self) -> Turns:
+        inner = tuple(each.turns() if isinstance(each, _Mix) else None for each in self.inputs)
+        return Turns(self.now, tuple(self.given), inner)
+
+    def streams(self, weights: list[float] | None = None) -> Iterator[_Stream]:
+        """Those that it draws on."""
+        for each, weight in zip(self.inputs, weights or self.weights, strict=True):
+            if weight:
+                yield from each.streams() if isinstance(each, _Mix) else [each]
+
+    def reweigh(self, weights: list[float]) -> None:
+        """Each input stays as far ahead or behind as it is, so that a small weight adds up over many short phases."""
+        ahead = (
+            given if not old else (given - self.now) * old for given, old in zip(self.given, self.weights, strict=True)
+        )
+        self.given = [amount / (new or 1) for amount, new in zip(ahead, weights, strict=True)]
+        self.now, self.weights = 0.0, weights
+
+    def line_up(self) -> float:
+        """Starts a round, in which every stream has an item in hand. Returns when the first is released."""
+        inputs = ((number, each) for number, each in enumerate(self.inputs) if self.weights[number])
+        self.ready = []
+        self.waiting = sorted(
+            (each.line_up() if isinstance(each, _Mix) else each.releases[each.place], n) for n, each in inputs
+        )
+        return self.waiting[0][0]
+
+    def pick(self, elapsed: int) -> tuple[_Stream, float | None]:
+        """Takes an item. Returns its stream, and when the next is released; None if that stream has no more in hand."""
+        ready, waiting, given, inputs = self.ready, self.waiting, self.given, self.inputs
+        # If all must wait, the first goes early: a row cannot stay empty.
+        while waiting and (waiting[0][0] <= elapsed or not ready):
+            each = inputs[number := heappop(waiting)[1]]
+            lead = each.phase * each.sizes[each.place] / self.weights[number] if isinstance(each, _Stream) else 0
+            heappush(ready, (max(given[number] + lead, self.now), number))  # it gets back no turn that it has missed
+        self.now, number = heappop(ready)
+        if isinstance(each := inputs[number], _Stream):
+            stream, size = each, (1 - each.phase) * each.sizes[each.place]
+            each.place += 1
+            release = each.releases[each.place] if each.place < len(each.releases) else None
+        else:
+            stream, release = each.pick(elapsed)
+            size = stream.amounts[self.unit][stream.place - 1]
+        given[number] = self.now + size / self.weights[number]
+        if release is None:
+            return stream, None
+        heappush(waiting, (release, number))
+        return stream, 0 if ready else waiting[0][0]
+
+
+class _Picker:
+    def __init__(self, stage: Budgeted, scope: Scope, stack: ExitStack, own: BudgetState) -> None:
+        self._stage, self._scope, self._stack = stage, scope, stack
+        self._phases, self._changes_at = stage.tree.mix.options.phases(), stage.clock.changes_at
+        self._phase, self._elapsed, self._items = own.phase, own.elapsed, own.items
+        self._mix = self._built(stage.tree, own.turns, own.phase)
+        self._open_streams()
+
+    def _built(self, branch: Branch, turns: Turns | None, phase: int = 0) -> _Mix:
+        stage, options = self._stage, branch.mix.options
+        inputs: list[_Mix | _Stream] = []
+        for place, inner in enumerate(branch.inputs):
+            if isinstance(inner, Branch):
+                inputs.append(self._built(inner, turns.inner[place] if turns else None))
+            else:
+                lane = stage.lane_for(stage.names[inner], self._scope.lane)
+                inputs.append(_Stream(inner, stage.streams[inner], lane, stage.caps[inner], options.by))
+        return _Mix(inputs, options.by, options.phases()[phase][1], turns)
+
+    def _open_streams(self) -> None:
+        """An input is opened when it first has a weight."""
+        self._streams = list(self._mix.streams())
+        for stream in self._streams:
+            if stream.cursor is None:
+                name, stage = self._stage.names[stream.number], self._stage.streams[stream.number]
+                opened = self._scope.open(name, stage, self._stage.lane_for(name, self._scope.lane))
+                stream.cursor = self._stack.enter_context(opened)
+
+    def state(self) -> BudgetState:
+        return BudgetState(self._mix.turns(), self._phase, self._elapsed, self._items)
+
+    def next(self) -> Items | None:
+        """The items up to where a stream has no more in hand, or the weights change, or the caps fall short."""
+        if (phase := bisect_right(self._changes_at, self._elapsed) - 1) != self._phase:
+            self._phase = phase
+            self._mix.reweigh(self._phases[phase][1])
+            self._open_streams()
+        for stream in self._streams:
+            if stream.place == len(stream.releases):
+                stream.refill(self._stage.pace, len(self._streams))
+        phase_end = self._changes_at[phase + 1] if phase + 1 < len(self._changes_at) else math.inf
+        picked: list[_Stream] = []
+        pick, unit, elapsed = self._mix.pick, self._stage.clock.unit, self._elapsed
+        release: float | None = self._mix.line_up()
+        while release is not None and elapsed < phase_end:
+            if release > elapsed and (fitting := self._fitting(elapsed, self._items + len(picked))) is not None:
+                if picked:
+                    break
+                return None if elapsed >= self._stage.pace.end else self._stop(fitting)
+            stream, release = pick(elapsed)
+            elapsed += stream.amounts[unit][stream.place - 1]
+            picked.append(stream)
+        self._elapsed, self._items = elapsed, self._items + len(picked)
+        numbers, order = np.unique([stream.number for stream in picked], return_inverse=True)
+        cursors = {stream.number: stream.cursor for stream in self._streams if stream.cursor}
+        return take_in_order([cursors[number] for number in numbers.tolist()], order)
+
+    def _fitting(self, elapsed: int, items: int) -> float | None:
+        """When every stream is ahead of its cap: how much the caps will give in all, if that is clearly too little."""
+        used, end = min(float(stream.shares[stream.place]) for stream in self._streams), self._stage.pace.end
+        if used >= 1:
+            return elapsed
+        chance = 1.5 / math.sqrt(items + 1)  # how far the records so far may differ from the rest
+        if elapsed < _JUDGED_FROM * end or elapsed * (1 + _LEAST_SHORTFALL + chance) >= used * end:
+            return None
+        to_come = (stream for _, weights in self._phases[self._phase :] for stream in self._mix.streams(weights))
+        return elapsed / used if set(to_come) <= set(self._streams) else None
+
+    def _stop(self, fitting: float) -> NoReturn:
+        stage = self._stage
+        whole, most = (
+            budget_in_words(amount, stage.timeline, in_tokens=stage.clock.unit == "tokens")
+            for amount in (stage.pace.end, fitting)
+        )
+        names = ", ".join(stage.names[stream.number] for stream in self._streams)
+        raise DataError(
+            f"interleave: within their max_passes, the inputs ({names:.200}) cannot fill the run of {whole}. The "
+            f"largest budget that fits is about {most}. Shorten the run, raise max_passes, or add data. The figure "
+            "assumes that the rest of the data is like what has been read, so shuffle files that are sorted."
+        )
