@@ -12,7 +12,6 @@ import xxhash
 from benchmarks.settings import MIN_CHARS, BenchmarkError, Figures
 
 LAYOUTS = "jsonl", "parquet"
-PACKAGES = "packages.txt"  # what the corpus was built from, if that is known
 ROW_GROUP = 1000
 
 
@@ -41,9 +40,8 @@ class Corpus:
         return digest.hexdigest()
 
     def description(self) -> Figures:
-        sizes, listed = [file.stat().st_size for file in self.files()], self.root / PACKAGES
-        packages = listed.read_text().split() if listed.exists() else []
-        return {"identity": self.identity, "files": len(sizes), "mb": round(sum(sizes) / 1e6), "packages": packages}
+        sizes = [file.stat().st_size for file in self.files()]
+        return {"identity": self.identity, "files": len(sizes), "mb": round(sum(sizes) / 1e6)}
 
     def check(self) -> None:
         if not self.files():

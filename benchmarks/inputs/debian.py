@@ -1,7 +1,7 @@
 """The default corpus: dictionaries, manuals and Korean help pages from Debian's packages. Nothing is installed.
 
-The same packages give the same bytes. But apt takes the newest version that its lists name, the manuals get security
-updates, and Debian removes the versions that those replace. So the versions cannot be pinned, and are recorded.
+Left to itself apt takes the newest security update of each manual, which changes the text every few weeks. So the
+versions are those of Debian 12's last point release, which security updates do not replace.
 """
 
 import gzip
@@ -13,23 +13,31 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
-from urllib.parse import unquote
 
-from benchmarks.inputs.corpus import PACKAGES, write_layouts
+from benchmarks.inputs.corpus import write_layouts
 from benchmarks.settings import KOREAN, BenchmarkError
 
 # For each source, its packages and which of their files hold the text.
 SOURCES = {
-    "dictionary": {"dict-gcide": "*.dict.dz", "dict-wn": "*.dict.dz", "dict-foldoc": "*.dict.dz"},
-    "manuals": {"linux-doc": "*.rst.txt", "python3-doc": "*.rst.txt", "perl-doc": "*.pod"},
-    KOREAN: {"libreoffice-help-ko": "*/ko/*.html"},
+    "dictionary": {
+        "dict-gcide=0.48.5+nmu2": "*.dict.dz",
+        "dict-wn=1:3.0-37": "*.dict.dz",
+        "dict-foldoc=20230119-1": "*.dict.dz",
+    },
+    "manuals": {
+        "linux-doc-6.1=6.1.176-1": "*.rst.txt",
+        "python3.11-doc=3.11.2-6+deb12u8": "*.rst.txt",
+        "perl-doc=5.36.0-7+deb12u3": "*.pod",
+    },
+    KOREAN: {"libreoffice-help-ko=4:7.4.7-1+deb12u14": "*/ko/*.html"},
 }
 FILES_PER_SOURCE = 8
 SHORTEST_CHARS, LONGEST_CHARS = 2000, 6000
 
 _REMEDY = (
-    "On Debian or Ubuntu, run `apt-get update` and try again. Elsewhere use a Debian container, or pass --corpus DIR "
+    "On Debian 12, run `apt-get update` and try again. Elsewhere use a container of it, or pass --corpus DIR "
     "with 100 MB or more of your own text as DIR/jsonl/SOURCE/*.jsonl, each record with an `id` and a `text`."
 )
 
@@ -39,9 +47,7 @@ def build(root: Path) -> None:
     for source, packages in SOURCES.items():
         rows: list[dict[str, str]] = []
         for package, pattern in packages.items():
-            for document in (
-                document for text in _texts(package, pattern, root / PACKAGES) for document in _documents(text)
-            ):
+            for document in chain.from_iterable(map(_documents, _texts(package, pattern))):
                 if document and document not in seen:
                     seen.add(document)
                     rows.append({"id": f"{source}-{len(rows)}", "text": document})
@@ -52,31 +58,28 @@ def build(root: Path) -> None:
             write_layouts(root, source, f"part-{start // size:03}", rows[start : start + size])
 
 
-def _output(*command: str, folder: str) -> str:
+def _download(package: str, folder: Path) -> Path:
+    command = ["apt-get", "download", package]
     try:
-        return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[-1]
         raise BenchmarkError(
             f"The corpus cannot be built: `{' '.join(command)}` failed ({reason}). {_REMEDY}"
         ) from None
+    return next(folder.glob("*.deb"))
 
 
-def _texts(package: str, pattern: str, listed: Path) -> Iterator[str]:
+def _texts(package: str, pattern: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        # Some only point to the package of the present version, such as linux-doc-6.1.
-        versioned = re.findall(r"Depends: (\S+-doc\S*)", _output("apt-cache", "depends", package, folder=folder))
-        _output("apt-get", "download", package, *versioned, folder=folder)
-        for file in sorted(Path(folder).glob("*.deb")):
-            with listed.open("a") as names:
-                print(unquote(file.stem), file=names)
-            with (
-                subprocess.Popen(["dpkg-deb", "--fsys-tarfile", file], stdout=subprocess.PIPE) as unpacking,
-                tarfile.open(fileobj=unpacking.stdout, mode="r|") as archive,
-            ):
-                for member in archive:
-                    if member.isfile() and fnmatch(member.name, pattern) and (content := archive.extractfile(member)):
-                        yield _plain(member.name, content.read())
+        command = ["dpkg-deb", "--fsys-tarfile", str(_download(package, Path(folder)))]
+        with (
+            subprocess.Popen(command, stdout=subprocess.PIPE) as unpacking,
+            tarfile.open(fileobj=unpacking.stdout, mode="r|") as archive,
+        ):
+            for member in archive:
+                if member.isfile() and fnmatch(member.name, pattern) and (content := archive.extractfile(member)):
+                    yield _plain(member.name, content.read())
 
 
 def _plain(name: str, content: bytes) -> str:
