@@ -31,6 +31,7 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
 
     _group: Any = None
     _sent_by: Caller | None = None
+    _is_evaluated_on = False  # by a trainer, again and again
 
     @property
     def _epoch(self) -> int:
@@ -43,11 +44,18 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
     def shard(
         self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail | None = None
     ) -> Self:
-        """Every `world_size`-th row from the `rank`-th on.
+        """One rank's part of the stream: every `world_size`-th row from the `rank`-th on. `loader` does this by itself.
 
-        Without those two they come from `group` (the data-parallel group), torch.distributed or torchrun's
-        environment. `tail` evens out a finite stream's last round: `"repeat"`, `"pad"` or `"drop"`. The default is
-        to repeat, except that a validation stream never does.
+        Args:
+            rank: This process's, from 0. Give it with `world_size`, or give neither: they then come from `group`,
+                torch.distributed or torchrun's environment.
+            world_size: How many ranks share the rows.
+            group: The data-parallel process group, where that is not the whole job.
+            tail: How to even out the last round of a stream without a length: `"repeat"` its first rows, `"pad"` with
+                blank ones, or `"drop"` it. The default is to repeat, except that a validation stream never does.
+
+        Example:
+            data_loader = DataLoader(stream.shard(), batch_size=8)
         """
         if self._shard is not None:
             raise ConfigError("The stream is already sharded, and sharding it twice would lose rows. Remove one shard.")
@@ -64,7 +72,14 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         return sharded
 
     def with_epoch(self, epoch: int) -> Self:
-        """The same records in the order of another epoch."""
+        """A new stream of the same records, in the order of another epoch.
+
+        Args:
+            epoch: Its number, from 0. A stream that ends with `epochs` goes through them by itself, and takes only 0.
+
+        Example:
+            second_pass = list(records.shuffle().with_epoch(1))
+        """
         if epoch and isinstance(self._run.length, Epochs):
             raise ConfigError("with_epoch: epochs goes through the epochs by itself. For other orders, set a seed.")
         changed = copy.copy(self)
@@ -72,10 +87,14 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         return changed
 
     def set_epoch(self, epoch: int) -> None:
-        """Gives the next loop over this stream, or over a loader or DataLoader of it, the order of that epoch.
+        """Give the next loop over this stream, or over a loader or DataLoader of it, the order of an epoch.
 
-        It reaches persistent workers too. After `with_epoch(n)`, `epoch` counts from `n`.
+        It reaches persistent workers too.
 
+        Args:
+            epoch: Its number, from 0. After `with_epoch(n)` it counts from `n`.
+
+        Example:
             for epoch in range(3):
                 stream.set_epoch(epoch)
                 for batch in data_loader: ...
@@ -89,11 +108,23 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
             self._shared_epoch.set(epoch)
 
     def loader(self, batch_size: int = 1, *, group: Any = None, **options: Unpack[LoaderKeywords]) -> Loader:
-        """Batches for this rank, prefetched and resumable. It shards the stream unless that is done.
+        """This rank's batches, prefetched and resumable. It shards the stream unless that is done.
 
-        `num_workers` are processes, and 0 runs the lanes on threads. `relay` runs each lane once in the whole job.
-        `shift` aligns each label with the token before it, `source_ids` adds each token's source, `padding_free` makes
-        FlashAttention's flat batch, and `audit` names a folder for a log of the rows.
+        Args:
+            batch_size: Rows in a batch of this rank. Times the world size, it must divide the global batch size.
+            group: The data-parallel process group, where that is not the whole job.
+            num_workers: Processes that each run some of the rank's lanes. The default, 0, runs them on threads.
+            prefetch_factor: How many blocks of rows each worker keeps ready. The default is 2.
+            relay: Run each lane once in the whole job, and send its rows to the ranks that need them.
+            shift: Make each label that of the next token, for a loss that does not shift the labels itself.
+            source_ids: Add each token's source to the batch, as an index into `Loader.source_names`.
+            padding_free: Lay the rows end to end, as FlashAttention takes them.
+            audit: A folder for a log of the rows that were handed out.
+            collate_fn, drop_last, pin_memory, multiprocessing_context: As in torch's DataLoader.
+
+        Example:
+            for batch in rows.steps(1000, global_batch_size=64).loader(8, num_workers=4):
+                loss = model(**batch).loss
         """
         loader = self._unprepared_loader(batch_size, group=group, **options)
         loader._run.prepare_unless_resumed()
@@ -103,10 +134,14 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
         """For a framework that may load a state next, which would make a count of the data now a wasted one."""
         checked = LoaderOptions.checked("loader", {"batch_size": batch_size, **options})
         stream = self.shard(group=group) if self._shard is None else self
-        return Loader(stream._run, stream._shard or Shard(), self._shared_epoch, checked, group or stream._group)
+        shard, group = stream._shard or Shard(), group or stream._group
+        return Loader(stream._run, shard, self._shared_epoch, checked, group, evaluates=self._is_evaluated_on)
 
     def to_hf(self) -> "datasets.IterableDataset":
-        """A `datasets.IterableDataset` of the same records. Tensors become lists."""
+        """A `datasets.IterableDataset` of the same records or rows, for code that needs one. Tensors become lists.
+
+        trainer = trl.GRPOTrainer(model, reward, train_dataset=prompts.to_hf())
+        """
         import datasets
         from datasets.iterable_dataset import ExamplesIterable
 

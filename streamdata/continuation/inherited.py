@@ -13,6 +13,8 @@ from streamdata.support.errors import StateError
 
 _UNNAMED = ("source", "")
 
+Totals = dict[str, dict[tuple[str, str], float]]  # by the source's name, and then by what is counted and its reason
+
 
 class Inherited(NamedTuple):
     """The part that each state of the run holds, so that it needs no older state."""
@@ -25,6 +27,7 @@ class Inherited(NamedTuple):
     holdout: HoldoutRule | None = None
     orders: Sequence[RunOrders] = ()  # of each earlier run
     origin: tuple[int, int] | None = None  # the rows and tokens that they have trained on
+    totals: Totals = {}  # noqa: RUF012 - the counts of all earlier runs together
 
 
 class Continuation(NamedTuple):
@@ -53,14 +56,24 @@ class Continuation(NamedTuple):
         if self.adopted:
             return self.inherited
         if not edition.settles_past:
-            return Inherited(self.inherited.first_pass, self.inherited.histories)
+            return Inherited(self.inherited.first_pass, self.inherited.histories, totals=self.totals_for(sources))
         claimed = [bequest for source in sources for bequest in source.bequests]
         return self.inherited._replace(
             histories={},
+            totals=self.totals_for(sources),
             accounts={source.label: source.account for source in sources if source.account},
             remembered=unclaimed(self.generations, claimed),
             withheld={source.label: least for source in sources if (least := _withheld_before(source))},
         )
+
+    def totals_for(self, sources: Sequence[AccountedSource]) -> Totals:
+        """The earlier runs' counts. A source that was only renamed keeps them; one that was split cannot share them."""
+        totals, labels = dict(self.inherited.totals), {source.label for source in sources}
+        for gone in [name for name in totals if name not in labels and not self.adopted]:
+            heirs = [s.label for s in sources if any(b.name == gone and b.taken.any() for b in s.bequests)]
+            if len(heirs) == 1 and heirs[0] not in self.inherited.totals:
+                totals = added_up(totals, {heirs[0]: totals.pop(gone)})
+        return totals
 
     def named_for(self, sources: Sequence[AccountedSource]) -> "Continuation":
         """A lone source that had no name is the one that now has its files."""
@@ -71,7 +84,8 @@ class Continuation(NamedTuple):
         if len(heirs) != 1:
             return self
         histories = {heirs[0] if name == old else name: history for name, history in histories.items()}
-        return self._replace(inherited=self.inherited._replace(histories=histories), names=heirs)
+        totals = added_up(*({heirs[0] if name == old else name: t} for name, t in self.inherited.totals.items()))
+        return self._replace(inherited=self.inherited._replace(histories=histories, totals=totals), names=heirs)
 
     def obstacle(self, edition: Edition, sources: Sequence[AccountedSource], *, inserts: bool) -> StateError | None:
         """Why this stream cannot continue the state, if it cannot."""
@@ -98,6 +112,15 @@ class Continuation(NamedTuple):
                     "New stages can go after it."
                 )
         return None
+
+
+def added_up(*parts: Totals) -> Totals:
+    totals: Totals = {}
+    for part in parts:
+        for name, amounts in part.items():
+            so_far = totals.get(name, {})
+            totals[name] = so_far | {key: so_far.get(key, 0) + amount for key, amount in amounts.items()}
+    return totals
 
 
 def _withheld_before(source: AccountedSource) -> Withholding | None:

@@ -19,7 +19,7 @@ from streamdata.core.lane import MOST_LISTED, Lane
 from streamdata.core.reach import Reach
 from streamdata.core.stage import Anchor, Stage, State
 from streamdata.support.errors import DataError, StateError
-from streamdata.support.threads import Stopped
+from streamdata.support.threads import Stopped, this_thread
 
 # About how large a chunk is. None of these reaches the order.
 CHUNK_ITEMS = 4096
@@ -132,7 +132,7 @@ class Cursor(Generic[C]):
     """A place in a stage's output: look ahead with `peek`, move with `advance`, and keep it with `saved`."""
 
     def __init__(self, stage: Stage[C, Any], lane: Lane, saved: Saved = START) -> None:
-        self.scope = Scope(lane, saved)
+        self.scope, self._stage = Scope(lane, saved), stage
         self._output = stage.run(self.scope, saved.own_of(stage))
         self._ended = saved.ended
         self._failure: Exception | None = None
@@ -212,7 +212,8 @@ class Cursor(Generic[C]):
     def _pull(self) -> C | None:
         if self.scope.lane.stopped.is_set():
             raise Stopped
-        found = next(self._output, None)
+        clock = getattr(this_thread, "stage_clock", None)  # a loader's threads have one, to name the slowest stage
+        found = clock.next_of(self._stage, self._output) if clock else next(self._output, None)
         if found is None:
             if self._produced < self._position:
                 raise StateError(

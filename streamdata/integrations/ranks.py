@@ -29,4 +29,6 @@ def for_training(stream: Stream, rank: int, world_size: int) -> Stream:
 def for_evaluation(stream: Stream, rank: int, world_size: int) -> Stream:
     """Ranks are evened out with rows that have no labels, so that no row counts twice."""
     tail = tail_of(stream) if stream._run.root.kind == "records" else "pad"
-    return unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail)
+    sharded = unsharded(stream, rank, world_size).shard(rank, world_size, tail=tail)
+    sharded._is_evaluated_on = True
+    return sharded

@@ -17,7 +17,12 @@ from streamdata.support.errors import ConfigError
 
 
 class StreamDataLoader(BaseDataLoader):  # type: ignore[misc]
-    """Set `config.dataloader = StreamDataLoader.Config(stream=...)`. The stream's tokenizer is used, not the job's."""
+    """torchtitan's data loader on a stream. The stream's tokenizer is used, not the job's.
+
+    torchtitan builds it from its `Config`, which takes `stream`, `loader_options` and `repeat`.
+
+        config.dataloader = StreamDataLoader.Config(stream="run.yaml", loader_options={"num_workers": 4})
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]

@@ -83,11 +83,6 @@ class SourceLoss(StreamLoaders):
         with _watching(self._trained_by_source, model, inputs):
             return super().training_step(model, inputs, *arguments, **keywords)
 
-    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-        if self._trained_by_source and {"loss", "learning_rate"} <= logs.keys():  # the entry that every rank makes
-            logs |= self._trained_by_source.take_means(self.accelerator, "loss")
-        super().log(logs, *arguments, **keywords)
-
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         with _watching(self._evaluated_by_source, model, inputs):
             return super().prediction_step(model, inputs, *arguments, **keywords)

@@ -14,11 +14,11 @@ from streamdata.integrations.huggingface.batches import Batches
 from streamdata.integrations.huggingface.checkpoints import agree_on_jit_checkpoints, as_in_checkpoint
 from streamdata.integrations.huggingface.evaluation import StreamEvaluation
 from streamdata.integrations.huggingface.isolation_check import IsolationCheck
+from streamdata.integrations.huggingface.job_metrics import JobMetrics
 from streamdata.integrations.huggingface.loaders import holds_streams
 from streamdata.integrations.huggingface.older_transformers import OlderTransformers
 from streamdata.integrations.huggingface.preferences import PairEvaluation, stand_in_for_pairs
 from streamdata.integrations.huggingface.schedule import StreamPacing
-from streamdata.integrations.huggingface.source_loss import SourceLoss
 from streamdata.integrations.huggingface.token_counts import TokenCounts
 from streamdata.integrations.ranks import for_training, tail_of, unsharded
 from streamdata.runtime.program.length import Steps
@@ -30,18 +30,19 @@ from streamdata.support.log import warn
 class TrainerMixin(
     IsolationCheck,
     TokenCounts,
-    SourceLoss,
+    JobMetrics,
     PairEvaluation,
     StreamEvaluation,
     AutoBatchSize,
     StreamPacing,
     OlderTransformers,
 ):
-    """Put it first among the bases of a Trainer: `class SFT(sd.TrainerMixin, trl.SFTTrainer)`.
+    """Put it first among the bases of a subclass of `transformers.Trainer`, to give that what `sd.Trainer` has.
 
-    `train_dataset` and `eval_dataset` may then be streams. `loader_options=` are passed to the training loader.
-    `loss_by_source=True` logs `loss/NAME` and `eval_loss/NAME` for each source. `check_isolation=False` leaves out
-    the trial of whether the model keeps isolated documents apart.
+    class SFT(sd.TrainerMixin, trl.SFTTrainer):
+        pass
+
+    SFT(model, arguments, train_dataset=chats.pack(4096).epochs(2, global_batch_size=64)).train()
     """
 
     def __init__(
@@ -175,4 +176,20 @@ class TrainerMixin(
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer` that takes streams as `train_dataset` and `eval_dataset`."""
+    """`transformers.Trainer` on streams. Its checkpoints hold the stream's place, and resume on any number of ranks.
+
+    With the loss it logs `data/waiting`, and `data/tokens/NAME` and `data/passes/NAME` for each source.
+
+    Args:
+        train_dataset: A stream. If it ends with `steps` or `epochs`, that is the length of the run.
+        eval_dataset: A stream, or a dict of them. Up to 256 MiB of the rows of each stay in memory.
+        loader_options: Passed to the training stream's `loader`, such as `{"audit": "audit"}`.
+        loss_by_source: Also log `loss/NAME` and `eval_loss/NAME` for each source.
+        check_isolation: Whether to try, before training, that the model keeps isolated documents apart.
+
+    All other arguments are those of `transformers.Trainer`.
+
+    Example:
+        stream = rows.steps(1000, global_batch_size=64)
+        sd.Trainer(model, arguments, train_dataset=stream, eval_dataset=rows.validation()).train()
+    """

@@ -1,11 +1,14 @@
 """A Lightning data module whose checkpoints resume on any number of processes."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Unpack, cast
 
+import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from streamdata.integrations.lightning.checkpoints import RequeueBetweenBatches, coming_checkpoint, with_other_ranks
+from streamdata.integrations.metrics import data_metrics
 from streamdata.integrations.ranks import for_evaluation, for_training
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.loading.loader import Loader
@@ -18,7 +21,21 @@ _UNSET_EPOCHS = (None, -1, 1000)  # what Lightning makes of no `max_epochs`
 
 
 class StreamDataModule(LightningDataModule):
-    """`train` ends with `steps` or `epochs`, and the fit ends with it. The options are those of `Stream.loader`."""
+    """Gives Lightning a stream. Its checkpoints hold the stream's place, and resume on any number of processes.
+
+    Every `log_every_n_steps` it logs `data/waiting`, and `data/tokens/NAME` and `data/passes/NAME` for each source.
+    During a fit, `loader` is the training stream's `Loader`.
+
+    Args:
+        train: A stream that ends with `steps` or `epochs`. The fit ends with it.
+        validation: A stream to validate on. Up to 256 MiB of its rows stay in memory.
+        batch_size: Rows in a batch of one process.
+        **options: Those of `Stream.loader`, such as `num_workers`.
+
+    Example:
+        data = StreamDataModule(rows.steps(1000, global_batch_size=64), rows.validation(), batch_size=8)
+        lightning.Trainer(devices=8).fit(module, data)
+    """
 
     def __init__(
         self, train: Stream, validation: Stream | None = None, *, batch_size: int = 1, **options: Unpack[LoaderKeywords]
@@ -72,8 +89,10 @@ class StreamDataModule(LightningDataModule):
         trainer.fit_loop.max_epochs = -1  # so that a finished run can be made longer
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         follower = _Follower(loader, self._layout[1])
-        others = [callback for callback in callbacks if not isinstance(callback, _Follower | RequeueBetweenBatches)]
-        callbacks[:] = [follower, *others, RequeueBetweenBatches()]
+        others = [
+            other for other in callbacks if not isinstance(other, _Follower | _DataMetrics | RequeueBetweenBatches)
+        ]
+        callbacks[:] = [follower, *others, _DataMetrics(loader), RequeueBetweenBatches()]
 
     def _end_after(self, steps_done: int) -> None:
         loader = cast(Loader, self.loader)
@@ -176,3 +195,27 @@ class _Follower(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Another of Lightning's epochs would start the stream again."""
         trainer.should_stop = True
+
+
+class _DataMetrics(Callback):
+    """Logs the data's metrics in the steps that Lightning writes to its loggers, and in the last.
+
+    All processes gather them by the first one's interval, whatever their own loggers and intervals are.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._interval = loader, 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._interval = trainer.strategy.broadcast(trainer.log_every_n_steps)  # type: ignore[attr-defined]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        loop = trainer.fit_loop
+        if not self._interval or loop._should_accumulate():
+            return
+        is_last = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if is_last or (loop.epoch_loop._batches_that_stepped + 1) % self._interval == 0:
+            # Lightning would make float32 of a number, which cannot hold a count of tokens.
+            exact = partial(torch.tensor, dtype=torch.float64, device="cpu")
+            metrics = {name: exact(value) for name, value in data_metrics(self._loader).items()}
+            pl_module.log_dict(metrics, on_step=True, on_epoch=False, logger=bool(trainer.loggers), batch_size=1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamdata.core.chunks import Chunk, Rows, Values, join
-from streamdata.core.counts import Counts, summed
+from streamdata.core.counts import Counts, FrozenCounts, summed
 from streamdata.core.ragged import Indices
 from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.epochs import EpochSpan
@@ -29,9 +29,15 @@ class Block(NamedTuple):
     pieces: Deliveries = Deliveries.of(None)  # of the documents in those rows
     written: Sequence[Written] = ()
     columns: Values = {}  # noqa: RUF012 - never changed; what was kept of the record of each piece
+    stage_seconds: np.ndarray = np.zeros(1)  # what making it took, as `StageClock` gives it
 
 
 Round = list[Block]
+
+
+def frozen(counts: Counts) -> FrozenCounts:
+    """In one order and one type of number, so that a state that is loaded and saved again stays the same."""
+    return tuple((key, float(amount)) for key, amount in sorted(counts.items()))
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,22 @@ class Position:
     row: int = 0
     given: dict[int, SpanState] = field(default_factory=dict)
     blocks: Sequence[Block] = ()  # of the round that `row` lies in or ends, to work out the states from
+    earlier_epochs: FrozenCounts = ()  # the counts of the earlier loops over a stream without a length
 
     def states(self) -> dict[int, SpanState]:
         return self.given or {block.lane: block.trail.state_at(self.row) for block in self.blocks}
 
     def counts(self) -> Counts:
-        return summed(*(block.trail.counts_at(self.row).items() for block in self.blocks))
+        return summed(*(counts.items() for counts in self.counts_by_lane().values()))
+
+    def counts_by_lane(self) -> dict[int, Counts]:
+        """The counts of each lane that has been run to here, or whose loaded state holds them."""
+        loaded = {lane: dict(state.counts) for lane, state in self.given.items() if state.counts is not None}
+        return loaded | {block.lane: block.trail.counts_at(self.row) for block in self.blocks}
+
+    def start_of_epoch(self, epoch: int) -> "Position":
+        """Where a stream without a length begins another loop, with the counts up to here."""
+        return Position(epoch, earlier_epochs=frozen(summed(self.earlier_epochs, self.counts().items())))
 
 
 class BlockMaker:

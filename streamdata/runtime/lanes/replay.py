@@ -28,4 +28,5 @@ def replay(run: Run, lanes: list[int], known: Sequence[Position], row: int) -> P
     with progress_bar("Replaying") as progress, on_threads(go, lanes, depth=64) as groups:
         for amounts in zip_longest(*groups, fillvalue=0):
             progress(done := min(total, done + sum(amounts)), total)
-    return Position(epoch, row, blocks=sorted(blocks, key=lambda block: block.lane))
+    blocks.sort(key=lambda block: block.lane)
+    return Position(epoch, row, blocks=blocks, earlier_epochs=known[0].earlier_epochs)

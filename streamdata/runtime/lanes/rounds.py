@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from streamdata.runtime.lanes.blocks import BlockMaker, Position, Round
 from streamdata.runtime.lanes.sharding import Shard
+from streamdata.runtime.lanes.stage_clock import StageClock
 from streamdata.runtime.run import Run
-from streamdata.support.threads import Prefetch, available_cores
+from streamdata.support.threads import Prefetch, available_cores, this_thread
 
 # The size of a round sets the overhead and the memory, never the order.
 LANE_ROUND_TOKENS = 1 << 18
@@ -40,6 +41,7 @@ def _rounds(job: Job, lanes: list[int], stopped: threading.Event) -> Iterator[Ro
         per_lane = min(LANE_ROUND_TOKENS, RANK_ROUND_TOKENS // len(shard.lanes(run.lanes))) // run.program.rows.length
     first, size = job.start.row, max(1, per_lane // _FIRST_ROUND_PART)
     states = job.start.states()
+    clock = this_thread.stage_clock = StageClock(run.program.root)
     with ExitStack() as stack:
         makers = [
             stack.enter_context(closing(BlockMaker(run, n, job.start.epoch, states.get(n), stopped))) for n in lanes
@@ -47,7 +49,8 @@ def _rounds(job: Job, lanes: list[int], stopped: threading.Event) -> Iterator[Ro
         while not makers[0].ended and (end is None or first < end):
             stop = first + -(-size * run.lanes // shard.world_size) * shard.world_size
             stop = min(stop, run.timeline.next_break(first) or stop)
-            yield [block for maker in makers for block in maker.blocks(first, stop, job.shards)]
+            timed = ((maker.blocks(first, stop, job.shards), clock.take()) for maker in makers)
+            yield [block._replace(stage_seconds=seconds) for blocks, seconds in timed for block in blocks]
             first, size = stop, max(1, min(2 * size, per_lane))
 
 

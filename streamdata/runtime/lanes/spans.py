@@ -26,6 +26,8 @@ class SpanState(State, frozen=True):
     settled: FrozenCounts = ()  # of earlier epochs, and of rows that were skipped
     idle: LaneState | None = None  # what the span's own lane has used, if it has no row in an epoch that goes on
     homes: tuple[int, ...] = ()  # in the first span of a saved state, where its rank found each source
+    counts: FrozenCounts | None = None  # in a saved state, all that the span has counted; older formats lack it
+    earlier_epochs: FrozenCounts = ()  # in a saved state, as in `Position`
 
 
 class SpanTrail(NamedTuple):

@@ -12,6 +12,7 @@ from streamdata.runtime.lanes.blocks import Position, Round
 from streamdata.runtime.lanes.rounds import Job, threaded_rounds
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.lanes.workers import worker_rounds
+from streamdata.runtime.loading.kept_rounds import KeptRounds
 from streamdata.runtime.loading.origins import with_source_ids
 from streamdata.runtime.loading.passed_places import BookmarkKeeper
 from streamdata.runtime.program.length import Steps
@@ -32,12 +33,14 @@ class Feed:
         self._written: dict[int, list[Written]] = {}  # by the index of their row in the round
         self.written: list[Written] = []  # into the rows last taken
         self.blocks: Round = []  # that those rows are from
+        self.stage_seconds = np.zeros(len(list(job.run.program.root.walk())))  # of all rounds so far
 
     @property
     def position(self) -> Position:
         """After the last row taken. Until the run moves on, the lanes of other ranks are carried along."""
         start = self._job.start
-        return Position(start.epoch, self._row, start.given if self._row == start.row else {}, self._blocks)
+        given = start.given if self._row == start.row else {}
+        return Position(start.epoch, self._row, given, self._blocks, start.earlier_epochs)
 
     @property
     def in_hand(self) -> int:
@@ -64,6 +67,7 @@ class Feed:
     def _load(self) -> bool:
         for blocks in self._rounds:
             self._blocks = [block._replace(content=None) for block in blocks]
+            self.stage_seconds = sum((block.stage_seconds for block in blocks), self.stage_seconds)
             if filled := [block for block in blocks if block.content is not None]:
                 numbers = np.concatenate([block.numbers for block in filled])
                 self._rows, self._order, self._used = pool([block.content for block in filled]), np.argsort(numbers), 0
@@ -84,6 +88,7 @@ class Supply(NamedTuple):
     group: Any = None
     source_ids: bool = False
     keeps_bookmarks: bool = False
+    memory: KeptRounds | None = None  # for a stream that is validated on
 
 
 @contextmanager
@@ -99,9 +104,12 @@ def open_feed(run: Run, shard: Shard, start: Position, supply: Supply = Supply()
 
             own = relay.hosted_job(job)
         rounds: Iterator[Round] = iter(())
-        if own.lanes:
+        if supply.memory and (recalled := supply.memory.recall(own)):
+            rounds = recalled
+        elif own.lanes:
             started = worker_rounds(own, supply.workers, supply.context) if supply.workers else threaded_rounds(own)
             rounds = stack.enter_context(started)
+            rounds = supply.memory.keeping(own, rounds) if supply.memory else rounds
         if supply.relay:
             rounds = stack.enter_context(relay.relayed(job, rounds, supply.group))
         if supply.keeps_bookmarks and isinstance(run.length, Steps) and run.length.bookmarks:

@@ -12,6 +12,7 @@ from streamdata.runtime.loading.accelerate_support import Caller
 from streamdata.runtime.loading.batches import Batch, as_items, rows_at_once
 from streamdata.runtime.loading.feed import Supply, open_feed
 from streamdata.runtime.loading.isolation import isolated_row
+from streamdata.runtime.loading.kept_rounds import KeptRounds, kept_rounds_of
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resume as resuming
 from streamdata.runtime.states.format import StateDict
@@ -26,6 +27,7 @@ class StreamIterator:
 
     def __init__(self, run: Run, shard: Shard, epoch: int, *, idle: bool = False) -> None:
         self._run, self._shard, self._idle = run.up_to_date(), shard, idle
+        self._memory = kept_rounds_of(run, shard) if run.validates else None
         self._stretches: Iterator[tuple[deque[Batch], Position]] | None = None
         self._items: deque[Batch] = deque()
         self._position = Position(epoch)  # after the last of the items
@@ -38,7 +40,8 @@ class StreamIterator:
             raise StopIteration
         if not self._items:
             # A generator that has raised is spent, and would pass for the end of the stream.
-            stretches, self._stretches = self._stretches or _stretches(self._run, self._shard, self._position), None
+            stretches = self._stretches or _stretches(self._run, self._shard, self._position, self._memory)
+            self._stretches = None
             found = next(stretches, None)
             self._stretches = stretches
             if found is None:
@@ -59,8 +62,10 @@ class StreamIterator:
             self._stretches, self._items = None, deque()
 
 
-def _stretches(run: Run, shard: Shard, start: Position) -> Iterator[tuple[deque[Batch], Position]]:
-    with open_feed(run, shard, start, Supply(keeps_bookmarks=True)) as feed:
+def _stretches(
+    run: Run, shard: Shard, start: Position, memory: KeptRounds | None
+) -> Iterator[tuple[deque[Batch], Position]]:
+    with open_feed(run, shard, start, Supply(keeps_bookmarks=True, memory=memory)) as feed:
         while (content := feed.take_from_one_round(rows_at_once(run))) is not None:
             yield deque(as_items(content, run)), feed.position
 

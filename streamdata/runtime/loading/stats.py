@@ -1,32 +1,34 @@
-"""The lanes' counters, arranged by source for people to read."""
+"""The lanes' counts, arranged by source for people to read."""
 
-from collections import defaultdict
 from typing import Any
 
-from streamdata.core.counts import Counts, What, kept
+from streamdata.continuation.inherited import Totals, added_up
+from streamdata.core.counts import Counts
 from streamdata.runtime.run import Run
+from streamdata.runtime.states.totals import totals_of
 
 SourceStats = dict[str, dict[str, Any]]
-_TOTALS: tuple[What, ...] = ("records", "delivered", "tokens", "passes")
 
 
 def by_source(run: Run, counts: Counts, lanes_seen: int) -> SourceStats:
-    grouped: dict[tuple[int, What], dict[str, float]] = defaultdict(dict)
-    for key, amount in sorted(counts.items()):
-        grouped[key.source, key.what][key.reason] = amount
-    stats = {}
-    for source in run.program.sources:
-        records, delivered, tokens, passes = (sum(grouped[source.number, what].values()) for what in _TOTALS)
-        # Reading runs ahead of delivery, for a small source by whole passes.
-        passes *= run.lanes / lanes_seen * (delivered / due if (due := kept(source.number, counts)) > 0 else 1)
-        stats[source.label] = {
-            "records": round(records),
-            "delivered": round(delivered),
-            "tokens": round(tokens),
-            "passes": float(f"{passes:.4g}"),
-            "drops": {reason: round(amount) for reason, amount in grouped[source.number, "drop"].items()},
-            "repairs": {reason: round(amount) for reason, amount in grouped[source.number, "repair"].items()},
-        }
-        if shortfalls := grouped[source.number, "shortfall"]:
-            stats[source.label]["shortfall"] = max(map(int, shortfalls))
+    """The stats of one run, from the counts of `lanes_seen` of its lanes."""
+    return _readable(totals_of([source.label for source in run.program.sources], counts, run.lanes / lanes_seen))
+
+
+def of_chain(run: Run, counts: Counts) -> SourceStats:
+    """The stats of a run and of all that it continues, from the counts of all its lanes."""
+    sources = run.program.sources
+    earlier = run.continued.totals_for(sources) if run.continued else {}
+    return _readable(added_up(totals_of([source.label for source in sources], counts), earlier))
+
+
+def _readable(totals: Totals) -> SourceStats:
+    stats: SourceStats = {}
+    for label, amounts in totals.items():
+        stats[label] = {what: round(amounts.get((what, ""), 0)) for what in ("records", "delivered", "tokens")}
+        stats[label]["passes"] = float(f"{amounts['passes', '']:.4g}")
+        for kind in ("drop", "repair"):
+            stats[label][f"{kind}s"] = {reason: round(n) for (what, reason), n in amounts.items() if what == kind}
+        if shortfalls := [int(size) for what, size in amounts if what == "shortfall"]:
+            stats[label]["shortfall"] = max(shortfalls)
     return stats

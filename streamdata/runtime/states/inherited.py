@@ -12,8 +12,6 @@ from streamdata.insertion.orders import RunOrders
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.format import packed, unpacked
 
-_NO_INSERTIONS = "0 insertion(s)"
-
 _packed_sources: "WeakKeyDictionary[Run, dict[str, Any]]" = WeakKeyDictionary()
 _packed_orders: "WeakKeyDictionary[Run, str]" = WeakKeyDictionary()
 
@@ -46,11 +44,6 @@ def listings_and_inherited(facts: dict[str, Any]) -> tuple[dict[str, Listing], I
     return listings, Inherited(facts["first_pass"], histories)
 
 
-def completed(facts: dict[str, Any], labels: list[str], row: int) -> dict[str, Any]:
-    """With what can be worked out of that which the older formats did not state."""
-    return facts if "inherited" in facts else facts | _from_fingerprint(facts, labels, row)
-
-
 def described(history: History, facts: dict[str, Any], source: int, withheld_before: Withholding | None) -> History:
     """With the filters that its records met, and what was withheld of them."""
     own = msgspec.convert(facts["withheld"][source], Withholding)
@@ -67,32 +60,3 @@ def handed_on(inherited: Inherited, facts: dict[str, Any]) -> Inherited:
     orders = unpacked(facts["orders"], RunOrders) if "orders" in facts else RunOrders(Timeline())
     stop = facts["trained"][0], facts["trained"][1]
     return inherited._replace(orders=[*inherited.orders, RunOrders(orders.timeline, orders.orders, stop)], origin=stop)
-
-
-def has_uncounted_insertions(facts: dict[str, Any]) -> bool:
-    return "inherited" not in facts and not facts["insertions"].startswith(_NO_INSERTIONS)
-
-
-def branch_facts(fingerprint: dict[str, Any], label: str, name: str) -> list[Any]:
-    """The values with this name on the source's own branch, and then on that of any mix, which it may be part of."""
-    named = {
-        key.removesuffix(name): value for key, value in fingerprint.items() if key == name or key.endswith(f": {name}")
-    }
-    own = [value for branch, value in named.items() if branch in {"", f"{label}: "}]
-    return own + [value for branch, value in named.items() if branch.startswith("mix of ")]
-
-
-def _from_fingerprint(facts: dict[str, Any], labels: list[str], row: int) -> dict[str, Any]:
-    """What formats 1 and 2 did not state."""
-    fingerprint = facts["fingerprint"]
-    withheld = []
-    for label in labels:
-        fractions, columns = (branch_facts(fingerprint, label, f"holdout.{key}") for key in ("fraction", "column"))
-        withheld.append([next(iter(fractions), 0.0), next(iter(columns), None)])
-    found = {"withheld": withheld, "holdout": "record" if any(fraction for fraction, _ in withheld) else None}
-    lengths = [value for key, value in fingerprint.items() if key.endswith(("pack.length", "pad.length"))]
-    if not (row and lengths):
-        return found
-    scheduled = fingerprint.get("step_offset", 0) * fingerprint.get("global_batch_size", 0)
-    rows = row + facts.get("past", {}).get("the first row's number", scheduled)
-    return found | {"trained": (rows, rows * lengths[0])}

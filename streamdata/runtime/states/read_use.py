@@ -10,20 +10,14 @@ import xxhash
 from msgspec import structs
 
 from streamdata.continuation.history import History, Listing, Stint, Use
-from streamdata.continuation.inherited import Continuation, Inherited
+from streamdata.continuation.inherited import Continuation, Inherited, added_up
 from streamdata.runtime.lanes.spans import SpanState
-from streamdata.runtime.migrations import format1_usage
+from streamdata.runtime.migrations import format1_usage, format2
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneState
 from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, facts_in, lane_texts, unpacked
-from streamdata.runtime.states.inherited import (
-    branch_facts,
-    completed,
-    described,
-    handed_on,
-    has_uncounted_insertions,
-    listings_and_inherited,
-)
+from streamdata.runtime.states.inherited import described, handed_on, listings_and_inherited
+from streamdata.runtime.states.totals import totals_in
 from streamdata.sources.listing import absolute
 from streamdata.sources.stores.retry import redact
 from streamdata.support.errors import StateError
@@ -95,22 +89,25 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     histories = inherited.histories | own  # a source that a run leaves out is remembered for the next
     left_out = {label: history for label, history in inherited.histories.items() if label not in own}
     homes = dict(zip(listings, next((span.homes for span in spans.values() if span.homes), ()), strict=False))
-    facts, old_format = completed(facts, list(listings), state["row"]), state["format_version"] < 3
+    if old_format := state["format_version"] < 3:
+        facts = format2.completed(facts, list(listings), state["row"])
     for label, history in own.items():
         history = described(history, facts, list(listings).index(label), inherited.withheld.get(label))
-        splits = any("flat_map" in names for names in branch_facts(facts["fingerprint"], label, "stages"))
-        if splits if old_format else history.reaches[0].lineage:
+        if format2.splits_records(facts, label) if old_format else history.reaches[0].lineage:
             history = _without_marked_parents(history)
         own[label] = structs.replace(history, home=homes.get(label, msgspec.UNSET))
+    totals = added_up(inherited.totals, totals_in(list(listings), spans.values()))
     return Continuation(
-        handed_on(inherited, facts)._replace(first_pass=state["step"] or state["row"], histories=histories),
+        handed_on(inherited, facts)._replace(
+            first_pass=state["step"] or state["row"], histories=histories, totals=totals
+        ),
         xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories)),
         step=state["step"],
         generations=(own, *([left_out] if left_out else []), *inherited.remembered),
         names=list(listings),
         edition=facts["fingerprint"].get("edition", 1),
         old_format=old_format,
-        uncounted_insertions=has_uncounted_insertions(facts),
+        uncounted_insertions=old_format and format2.has_had_insertions(facts),
     ).named_for(run.program.sources)
 
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from streamdata.continuation.matching import home_of
 from streamdata.core.keyed import make_key
 from streamdata.core.timeline import Timeline
-from streamdata.runtime.lanes.blocks import Position
+from streamdata.runtime.lanes.blocks import Position, frozen
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.lanes.spans import SpanState
 from streamdata.runtime.migrations import format1
@@ -104,11 +104,18 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
         **_pace_so_far(run, row),
         **lasting_facts(run, row),
     }
+    counts = {lane: frozen(counted) for lane, counted in position.counts_by_lane().items() if row}
     for lane, span in (lanes := dict(lanes)).items():
         pieces = span.pieces or (() if span.idle else [first_state(run, position.epoch + laps, lane)])
         tidied = (piece.tidied(run.program.root, run.lane(piece.index, position.epoch + laps)) for piece in pieces)
         homes = (home_of(one.location.catalog, 0, one.listing.names[0]) for one in run.program.sources if lane == 0)
-        lanes[lane] = structs.replace(span, pieces=tuple(tidied), homes=tuple(homes))
+        lanes[lane] = structs.replace(
+            span,
+            pieces=tuple(tidied),
+            homes=tuple(homes),
+            counts=counts.get(lane),
+            earlier_epochs=position.earlier_epochs,
+        )
     return sealed(position.epoch, row, timeline.step_of(row) if run.length else None, facts, lanes)
 
 
@@ -141,7 +148,7 @@ def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -
             f"or pass a list of every rank's state_dict(), or replay with loader.seek({step}), which repeats nothing."
         )
     announce(run)
-    return run, Position(state["epoch"], row, lanes)
+    return run, Position(state["epoch"], row, lanes, earlier_epochs=lanes[0].earlier_epochs if 0 in lanes else ())
 
 
 def _check_past(run: Run, facts: dict[str, Any], row: int, step: int | None) -> None:

@@ -35,6 +35,30 @@ for lanes in (1, 2, 3, 4, 8):
         dist.all_reduce(torch.ones(1))
         seen[f"lanes {lanes}"] += rows([batch])
     seen[f"stats {lanes}"] = loader.stats()["source"]["tokens"]
+    seen[f"job stats {lanes}"] = loader.gather_stats()
+
+seen["chain"], state = [], None
+for lanes, relay in [(8, False), (2, True), (4, False), (3, True)]:
+    stream = packed().steps(99, global_batch_size=8, lanes=lanes)
+    loader = (stream.continue_from(state) if state else stream).loader(2, relay=relay)
+    list(islice(loader, 5))
+    state, loader = loader.gather_state(), stream.loader(1, relay=relay, num_workers=int(lanes == 2))
+    loader.load_state_dict(state)
+    seen["chain"].append(loader.gather_stats()["source"]["tokens"])
+    list(islice(loader, 4))
+    seen["chain"].append(loader.gather_stats()["source"]["tokens"])
+    state = loader.gather_state()
+loader = packed().steps(99, global_batch_size=8).loader(2)
+list(islice(loader, 1 + (rank == 2)))
+try:
+    loader.gather_stats()
+except sd.StateError as error:
+    seen["out of step"] = str(error)
+loader.close()
+
+held, validated = sd.source(folder / "web").filter(lambda record: validated.append(1) or True).holdout(0.1), []
+loader = held.tokenize("bytes").pack(32).validation().loader(2, relay=True)
+seen["validation"], seen["validation reads"] = [rows(loader), rows(loader)], len(validated)
 
 stream, noted[:] = packed().steps(500, global_batch_size=8, lanes=2), []
 loader = stream.loader(2, relay=True, audit=folder / "audit", source_ids=True)

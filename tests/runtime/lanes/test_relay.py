@@ -45,6 +45,25 @@ def test_every_rank_gets_its_own_rows_and_stats(job):
     assert [seen["runs a lane"] for seen in ranks] == [True, False, False, True]
 
 
+def test_every_rank_gets_the_counts_of_the_whole_job_and_its_chain(job):
+    folder, ranks = job
+    texts = [record["text"] for record in sd.source(folder / "web")]
+    expected = {"records": 301, "delivered": 301, "tokens": sum(len(text.encode()) + 1 for text in texts), "passes": 1}
+    for seen in ranks:
+        for lanes in (1, 2, 3, 4, 8):
+            assert seen[f"job stats {lanes}"] == {"source": expected | {"drops": {}, "repairs": {}}}
+        assert seen["chain"] == [steps * 8 * 32 for steps in (5, 7, 12, 14, 19, 21, 26, 28)]
+        assert "call it after the same batch" in seen["out of step"]
+
+
+def test_a_validation_stream_is_read_once_in_the_job(job):
+    folder, ranks = job
+    validation = sd.source(folder / "web").holdout(0.1).tokenize("bytes").pack(32).validation()
+    for rank, seen in enumerate(ranks):
+        assert seen["validation"] == [rows_of(validation.shard(rank, 4))] * 2
+    assert [seen["validation reads"] for seen in ranks] == [301, 0, 0, 0]
+
+
 def test_states_seeks_audits_and_documents_are_as_without_it(job):
     folder, ranks = job
     stream = packed(folder / "web").steps(500, global_batch_size=8, lanes=2)
