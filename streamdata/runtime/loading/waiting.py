@@ -12,7 +12,7 @@ from streamdata.runtime.run import Run
 from streamdata.sources.source import Source
 from streamdata.support.job_store import job_key, job_store
 from streamdata.support.log import logger
-from streamdata.transforms.records.function_identity import name_of
+from streamdata.support.user_code import name_of
 
 WARNING_SHARE = 0.1
 WARNING_SECONDS = 60.0
