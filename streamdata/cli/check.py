@@ -3,9 +3,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from streamdata.cli import budget
 from streamdata.cli.arguments import AsJson, Config, Overrides, load_config
-from streamdata.cli.output import show, show_json, styled
+from streamdata.cli.output import show, show_json, styled, table
 from streamdata.cli.text import in_bytes, uneven_lanes
+from streamdata.support.errors import ConfigError
+from streamdata.support.log import warn
 
 if TYPE_CHECKING:
     from rich.tree import Tree
@@ -18,20 +21,36 @@ def check(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a config, and show its pipeline, files, tokenizer and length.
+    """Check a config, and show its pipeline, files, tokenizer and length, and each source's part in the run.
 
     \b
     Examples:
       streamdata check run.yaml
       streamdata check run.yaml --world-size 6 --set training.lanes=24
     """
-    from streamdata.continuation.report import in_words
     from streamdata.inspection.outline import outline
 
     report = outline(load_config(config, overrides), world_size, read=read)
     if as_json:
         show_json(report)
-        return
+    else:
+        show(_tree(config, report["pipeline"]), "", *_facts(report))
+        if sources := report.get("sources"):
+            lines = ([name, *cells] for name, cells in budget.cells(sources).items())
+            note = styled("Estimated from a sample of each source.", "dim")
+            show("", table(["source", *budget.header(sources)], lines), *[note] * report["estimated"], "")
+    if largest := report.get("largest_budget"):
+        message = f"{config}: {budget.too_long(largest, estimated=report['estimated'])}"
+        if not largest["barely_fills"]:
+            raise ConfigError(message)
+        warn(message)
+    if not as_json:
+        show(styled("The config is valid.", "green"))
+
+
+def _facts(report: dict[str, Any]) -> list[str]:
+    from streamdata.continuation.report import in_words
+
     lines = [f"Seed: {report['seed']}"]
     if tokenizer := report.get("tokenizer"):
         lines.append(f"Tokenizer: {tokenizer['name']}, {tokenizer['vocab_size']:,} ids. Engine: {tokenizer['engine']}")
@@ -50,7 +69,7 @@ def check(
     ]
     if layout := report.get("layout"):
         lines += _costs(layout, has_length=bool(run))
-    show(_tree(config, report["pipeline"]), "", *lines, styled("The config is valid.", "green"))
+    return lines
 
 
 def _costs(layout: dict[str, Any], *, has_length: bool) -> list[str]:

@@ -92,7 +92,8 @@ class ListedConfig:
         options, sizes = self._mix_options(node, keys), [inner.nbytes for inner in inputs]
         # Weights that do not fit the inputs are for `run` to refuse.
         weighted = sorted(options.weights or ()) == [name for name, _ in entries]
-        steps, weights = zip(*(options.phases() if weighted else [(0, sizes)]), strict=True)
+        steps = options.named_steps() if weighted else [0]
+        weights = list(map(options.weights_at, steps)) if weighted else [sizes]
         fractions = np.array(weights) / np.maximum(np.sum(weights, axis=1, keepdims=True), 1e-300)
         by_source = {
             source: {step: round(outer * by_step[0], 6) for step, outer in zip(steps, column, strict=True)}

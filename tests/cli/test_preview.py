@@ -29,6 +29,9 @@ def test_a_config_opens_with_its_sources(project, cli):
     assert sources["terms"]["share"] == pytest.approx(3 * terms / (web + 3 * terms), abs=1e-5)
     schedule = "mix={weights: {web: {0: 9, 15: 2}, terms: {0: 1, 15: 8}}, by: tokens}"
     assert "10.0% of tokens, 80.0% at step 15" in cli("preview", "control.yaml", "--set", schedule)
+    assert "10.0% of tokens, 80.0% at step 15" in cli(
+        "preview", "control.yaml", "--set", schedule, "--set=mix.ramp=true"
+    )
 
 
 def test_the_summary_comes_before_any_tokenizer_is_loaded(project, cli):

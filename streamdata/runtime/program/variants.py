@@ -7,11 +7,9 @@ from streamdata.core.stage import Stage
 from streamdata.sources.source import Source
 from streamdata.support.log import warn
 from streamdata.transforms.mixing.interleave import Interleave
-from streamdata.transforms.mixing.shuffle import Shuffle, ShuffleOptions
 from streamdata.transforms.mixing.take import Take
 from streamdata.transforms.mixing.weighted import weighted_mix
 from streamdata.transforms.records.holdout import Holdout
-from streamdata.transforms.rows.pack import Pack
 from streamdata.transforms.tokens.tokenize import Encode
 
 
@@ -38,16 +36,6 @@ def capped(stage: Stage, limit: int) -> Stage:
     if stage.shapes_rows or stage.tokenizes:
         return stage.with_inputs(capped(stage.inputs["input"], limit))
     return Take(stage, limit)
-
-
-def to_measure(root: Stage, *, without_weights: bool) -> Stage:
-    def plain(stage: Stage) -> Stage:
-        if (mix := weighted_mix(stage)) and without_weights:
-            return Interleave(mix.names, mix.streams)
-        # Units in seeded order make a fair sample; a window would only read further ahead.
-        return replace(stage, options=ShuffleOptions(buffer=1 << 8)) if isinstance(stage, Shuffle) else stage
-
-    return (root.input if isinstance(root, Pack) else root).rewrite(plain)
 
 
 def _whole_records(chunk: Records) -> Values:

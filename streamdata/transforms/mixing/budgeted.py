@@ -28,7 +28,7 @@ from streamdata.transforms.mixing.pace import Pace, budget_in_words
 from streamdata.transforms.mixing.weighted import Clock, Weighted, sizes_in
 
 _JUDGED_FROM = 0.08  # of the run: from here on, caps that will not fill it stop it
-_LEAST_SHORTFALL = 0.02
+LEAST_SHORTFALL = 0.02
 
 
 class Branch(NamedTuple):
@@ -254,7 +254,7 @@ class _Picker:
         if used >= 1:
             return elapsed
         chance = 1.5 / math.sqrt(items + 1)  # how far the records so far may differ from the rest
-        if elapsed < _JUDGED_FROM * end or elapsed * (1 + _LEAST_SHORTFALL + chance) >= used * end:
+        if elapsed < _JUDGED_FROM * end or elapsed * (1 + LEAST_SHORTFALL + chance) >= used * end:
             return None
         to_come = (stream for _, weights in self._phases[self._phase :] for stream in self._mix.streams(weights))
         return elapsed / used if set(to_come) <= set(self._streams) else None
