@@ -4,6 +4,8 @@ from typing import Any
 
 from streamdata.cli.text import percent
 
+_MOST_NAMED = 4
+
 
 def header(sources: dict[str, dict[str, Any]]) -> list[str]:
     unit = "tokens" if "tokens_in_run" in next(iter(sources.values())) else "documents"
@@ -21,6 +23,16 @@ def cells(sources: dict[str, dict[str, Any]]) -> dict[str, list[object]]:
         ]
         for name, source in sources.items()
     }
+
+
+def notes(sources: dict[str, dict[str, Any]]) -> list[str]:
+    several = [
+        f"{source['passes_in_epoch']:g} over {name}"
+        for name, source in sources.items()
+        if source["passes_in_epoch"] > 1
+    ]
+    listed = ", ".join(several[:_MOST_NAMED]) + ", …" * (len(several) > _MOST_NAMED)
+    return [f"Passes are over a source's files, and one epoch makes {listed}."] if several else []
 
 
 def _any_capped(sources: dict[str, dict[str, Any]]) -> bool:

@@ -37,8 +37,8 @@ def check(
         show(_tree(config, report["pipeline"]), "", *_facts(report))
         if sources := report.get("sources"):
             lines = ([name, *cells] for name, cells in budget.cells(sources).items())
-            note = styled("Estimated from a sample of each source.", "dim")
-            show("", table(["source", *budget.header(sources)], lines), *[note] * report["estimated"], "")
+            notes = ["Estimated from a sample of each source."] * report["estimated"] + budget.notes(sources)
+            show("", table(["source", *budget.header(sources)], lines), *(styled(n, "dim") for n in notes), "")
     if largest := report.get("largest_budget"):
         message = f"{config}: {budget.too_long(largest, estimated=report['estimated'])}"
         if not largest["barely_fills"]:

@@ -105,6 +105,7 @@ def _open_config(path: str, overrides: list[str] | None, *, quiet: bool) -> tupl
 
 def _shares(source: dict[str, Any]) -> str:
     first, *later = source["shares"]
+    later = later if any(phase["share"] != first["share"] for phase in later) else []
     changes = [f"{percent(phase['share'])} at step {phase['step']:,}" for phase in later]
     changes = ["…", changes[-1]] if len(changes) >= _SHOWN_PHASES else changes
     return ", ".join([f"{percent(first['share'])} of {source['share_of']}", *changes])

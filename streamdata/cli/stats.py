@@ -67,6 +67,7 @@ def _show(report: dict[str, Any], *, has_length: bool) -> None:
     show(table(header, lines))
     if has_length:
         show(styled("The first four counts are for one epoch. The rest is projected over the run.", "dim"))
+    show(*(styled(note, "dim") for note in budget.notes(report["sources"])))
     phases = report["phases"] if len(report["phases"]) > 1 else []
     for start in range(0, len(phases), _MOST_PHASES):
         some = phases[start : start + _MOST_PHASES]

@@ -18,6 +18,7 @@ from streamdata.support.whole_files import whole_file
 Sources = dict[str, dict[str, Any]]
 
 _COLOURS = [colour for number, colour in enumerate(colormaps["tab10"](range(10))) if number != 7]  # which is grey
+_REASON_COLOURS = colormaps["tab20b"]([0, 11, 12, 7, 19, 3, 8])  # unlike those of the sources
 _OTHERS = "0.72"
 _MOST_REPEATED = 2  # are named beside the largest, however small they are
 _MOST_BARS, _MOST_REASONS, _LONGEST_NAME = 12, 6, 28
@@ -104,7 +105,9 @@ def _draw_passes(
     caps = {name: source["cap"] for name, source in sources.items() if source["cap"] is not None}
     for cap, count in Counter(caps.values()).items():
         owner = next(name for name in caps if caps[name] == cap)
-        look: dict[str, Any] = _line_style(owner, colours) | ({"color": "0.2", "alpha": 1, "zorder": 2} if count > 1 else {})
+        look: dict[str, Any] = _line_style(owner, colours) | (
+            {"color": "0.2", "alpha": 1, "zorder": 2} if count > 1 else {}
+        )
         look |= {"linewidth": 1, "linestyle": "--"}
         axes.axhline(cap, **look)
     if caps:
@@ -152,11 +155,11 @@ def _draw_drops(axes: Axes, sources: Sources) -> None:
     left, bars = np.zeros(len(names)), []
     for number, group in enumerate(groups.values()):
         widths = [sum(lost[name].get(reason, 0) for reason in group) for name in names]
-        bars.append(axes.barh(range(len(names)), widths, 0.7, left, color=colormaps["Set2"](number)))
+        bars.append(axes.barh(range(len(names)), widths, 0.7, left, color=_REASON_COLOURS[number]))
         left = left + widths
     axes.bar_label(bars[-1], [f"{share:.1%}" for share in left], padding=3)
     axes.set_yticks(range(len(names)), list(map(_label, names)))
-    axes.set(xlabel="of its records", xlim=(0, left.max() * 1.6), ylim=(max(len(names), 4) - 0.5, -0.5))
+    axes.set(xlabel="of the records read", xlim=(0, left.max() * 1.6), ylim=(max(len(names), 4) - 0.5, -0.5))
     axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(1, left.max() * 1.6)])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(bars, list(groups), loc="lower right")

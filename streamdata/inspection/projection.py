@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count, pairwise
 from typing import NamedTuple
 
@@ -176,12 +177,16 @@ class Projection:
     steps: np.ndarray  # where each slice begins, and the last one ends
     amounts: np.ndarray  # in that unit, trained on in each slice
     epochs: np.ndarray  # how often the measured pass has been gone through, at each of `steps`
-    passes: np.ndarray
+    passes_in_epoch: np.ndarray
     passes_before: np.ndarray  # in the runs that it continues
     max_passes: np.ndarray  # the tightest above each source, as it is written
     caps: np.ndarray  # the passes that it allows, which are more under `multiply`
     held_back: np.ndarray  # whether a cap ever keeps it below its weight
     fills: bool  # whether the caps leave enough for every slice
+
+    @cached_property
+    def passes(self) -> np.ndarray:
+        return np.asarray(self.epochs * self.passes_in_epoch)
 
     def shares(self, first: float = -math.inf, stop: float = math.inf) -> np.ndarray:
         amounts = self.amounts[(first <= self.steps[:-1]) & (self.steps[:-1] < stop)].sum(axis=0)
@@ -340,7 +345,7 @@ def _project(run: Run, measure: Measure, timeline: Timeline, slices: int, spare:
         steps=np.array(steps),
         amounts=np.diff(by_step, axis=0) * model.sizes[model.unit] * trained[:, None],
         epochs=by_step,
-        passes=by_step * model.passes_in_epoch,
+        passes_in_epoch=model.passes_in_epoch,
         passes_before=model.before,
         max_passes=model.max_passes,
         caps=model.caps,

@@ -7,13 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.data import write_jsonl
-from tests.helpers.jobs import ROOT
 
-CHATS = f"""\
-sources: {{a: {{path: chats.jsonl}}, b: {{path: chats.jsonl}}}}
-mix: {{weights: {{a: 1, b: 1}}, by: tokens}}
-transforms: [chat: '{ROOT}/examples/data/korean_medical/tokenizer', pad: 64]
-"""
 PADDED = "--set 'transforms=[tokenize: bytes, pad: 512]'"
 LONG = "--set training.num_steps=3000"
 OVERLAP = "overlap control.yaml quiz.jsonl"
@@ -60,8 +54,6 @@ CASES = [
      "export control.yaml text.jsonl --before tokenize --columns text"),
     (f"export control.yaml rows {PADDED}", "Use --format parquet with a folder, or name a .parquet file",
      f"export control.yaml rows --format parquet {PADDED}", f"export control.yaml rows.parquet {PADDED}"),
-    ("export chats.yaml text.jsonl --before tokenize", "Use --before pack",
-     "export chats.yaml text.jsonl --before pack"),
 ]  # fmt: skip
 
 
@@ -73,8 +65,6 @@ def one_line(output):
 def test_following_the_advice_succeeds(project, cli, case):
     wrong, advice, *mended = case
     write_jsonl("quiz.jsonl", [{"question": "Which mill turns by the weir?"}])
-    write_jsonl("chats.jsonl", [{"prompt": "Hi", "completion": "Hello"}] * 3)
-    Path("chats.yaml").write_text(CHATS)
     assert advice in one_line(cli(*shlex.split(wrong), code=2))
     for command in mended:
         cli(*shlex.split(command), code=0)

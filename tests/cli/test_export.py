@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamdata as sd
-from tests.helpers.data import rows_of
+from tests.helpers.data import rows_of, write_jsonl
 from tests.helpers.jobs import ROOT
 
 
@@ -26,6 +26,18 @@ def test_text_that_is_mixed_by_tokens_is_exported_in_those_shares(project, cli):
     for record in sd.source("out"):
         sizes[record["id"][0]] += len(record["text"].encode()) + 1
     assert sizes["t"] == pytest.approx(sizes["d"], rel=0.05)
+
+
+def test_conversations_that_are_mixed_by_tokens_are_exported_as_they_were(project, cli):
+    chats = [{"prompt": "Hi", "completion": f"Hello {n}"} for n in range(3)]
+    write_jsonl("chats.jsonl", chats)
+    Path("chats.yaml").write_text(
+        "sources: {a: {path: chats.jsonl}, b: {path: chats.jsonl}}\n"
+        "mix: {weights: {a: 1, b: 1}, by: tokens}\n"
+        "transforms: [chat: bytes, pad: 64]"
+    )
+    cli("export", "chats.yaml", "text.jsonl", "--before", "tokenize")
+    assert sorted(sd.source("text.jsonl"), key=str) == sorted(chats * 2, key=str)
 
 
 def test_token_shards_read_back_as_the_same_rows(project, cli, s3):
