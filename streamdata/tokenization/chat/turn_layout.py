@@ -10,11 +10,11 @@ from streamdata.support.errors import ConfigError
 from streamdata.tokenization.base import Tokenizer
 from streamdata.tokenization.chat.dialect import PROBE_TOOLS, Dialect
 from streamdata.tokenization.chat.template import Message, TemplateRefusalError
-from streamdata.tokenization.chat.turns import BadConversationError
+from streamdata.tokenization.chat.turns import THOUGHT_KEYS, BadConversationError
 
 _TAG_REMEDY = "Give a template that puts {% generation %} ... {% endgeneration %} around each answer."
 _Q1, _A1, _Q2, _A2 = "ProbeFirstQuestion", "ProbeFirstAnswer", "ProbeSecondQuestion", "ProbeSecondAnswer"
-_RESULT = "ProbeToolResult"
+_RESULT, _THOUGHT = "ProbeToolResult", "ProbeThought"
 _PROBE: list[Message] = [
     {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, (_Q1, _A1, _Q2, _A2), strict=True)
 ]
@@ -55,6 +55,9 @@ class Probe:
         with suppress(TemplateRefusalError):
             self.with_tool = template.render([*template.tool_round("tool", _RESULT), _PROBE[3]], PROBE_TOOLS)
             self.with_call = template.render(template.tool_round("tool", _RESULT)[:-1], PROBE_TOOLS)
+        self.with_thought = ""
+        with suppress(TemplateRefusalError):
+            self.with_thought = template.render([_PROBE[0], _PROBE[1] | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)], tools)
 
     def turn_markers(self, tokenizer: Tokenizer) -> dict[str, int]:
         """The tokens that set turns apart. Not every tokenizer flags them as special."""
@@ -82,6 +85,10 @@ class TurnLayout:
         marker = any_of(self._markers)
 
         headers = self._headers([first_header, last_header, probe.after_prompt], probe.after_question)
+        # Some prompt with an empty thought. An answer that does think shares only the beginning of that header.
+        thinking = re.search(f"{_Q1}(.*?){_THOUGHT}", probe.with_thought, re.DOTALL)
+        if thinking and not any_of(headers).search(thinking[1]):
+            headers += self._shared_header(headers[0], thinking[1].removeprefix(probe.after_question))
         self._opener = first[0] if (first := marker.match(headers[0])) else None
 
         # The last turn may end with another token than the earlier ones, such as EOS.
@@ -114,10 +121,12 @@ class TurnLayout:
         first, last, prompt = seen
         if not prompt.strip():
             prompt = first
-        # A template for a thinking model goes on from the header in several ways. Never stop inside a tag.
-        shared = re.sub(r"<[^<>]*$", "", _common_start(first, last, prompt))
-        usual = prompt if first.startswith(prompt) else first
-        return [usual, shared] if shared.strip() and shared not in self._between_turns else [usual]
+        return [prompt if first.startswith(prompt) else first, *self._shared_header(first, last, prompt)]
+
+    def _shared_header(self, *openings: str) -> list[str]:
+        """A template for a thinking model goes on from the header in several ways. Never stop inside a tag."""
+        shared = re.sub(r"<[^<>]*$", "", _common_start(*openings))
+        return [shared] if shared.strip() and shared not in self._between_turns else []
 
     def answers_within(self, text: str, start: int, limit: int) -> Iterator[tuple[int, int, int]]:
         """Where each header starts, and its answer, in a stretch of `text` that holds nobody else's words."""

@@ -93,7 +93,7 @@ def by_twin(twin, kind, answer=None):
         given["messages"][-1] = answer
     in_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in given["messages"]]
     for messages in (given["messages"], in_parts):
-        with suppress(jinja2.TemplateError):
+        with suppress(jinja2.TemplateError, TypeError):
             row = by_transformers(tokenizer, messages, undated(twin), tools=given["tools"])
             if words(tokenizer.decode(row[0])) >= {word for word in words(str(given)) if word[1] != "T"}:
                 return row

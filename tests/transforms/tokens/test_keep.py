@@ -72,7 +72,7 @@ def test_rows_that_fill_a_step_leave_numbers_a_tensor(records):
 def test_inputs_of_a_mix_may_keep_other_columns(records):
     mix = sd.interleave({"a": records.take(2).tokenize("bytes", keep="id"), "b": records.take(1).tokenize("bytes")})
     for items in (mix, mix.to_hf()):
-        assert {(item["id"], bytes(item["input_ids"][:-1])) for item in items} == {
+        assert {(item["id"], bytes(map(int, item["input_ids"][:-1]))) for item in items} == {
             ("r0", b"0"),
             ("r1", b"1."),
             (None, b"0"),
