@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +15,8 @@ from streamdata.core.ragged import Ids, Indices, inserted, offsets_of, splice, v
 from streamdata.support.errors import ConfigError
 
 Span = tuple[int, int]
+
+USUAL_EOS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]")
 
 # Part of every saved state's fingerprint: never change it.
 _FINGERPRINT_TEXT = "It's 2048 o'clock,  isn't  it?\n\n\tdef f(x): return x**2 # Ünïcode e\u0301 ﬁ 한국어 漢字 🙂 WORLD"
@@ -44,8 +46,16 @@ class Encoded(NamedTuple):
         offsets = offsets_of(list(map(len, documents)))
         return cls(np.fromiter(chain.from_iterable(documents), np.int32, int(offsets[-1])), offsets)
 
+    @classmethod
+    def of_arrays(cls, documents: Sequence[np.ndarray]) -> "Encoded":
+        """Each is contiguous, with 32 bits an id."""
+        return cls(splice([ids.data for ids in documents]), offsets_of(list(map(len, documents))))
+
     def document(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    def equals(self, other: "Encoded") -> bool:
+        return np.array_equal(self.ids, other.ids) and np.array_equal(self.offsets, other.offsets)
 
     def holding(self, table: np.ndarray) -> list[int]:
         """The documents with an id that `table` marks."""
@@ -101,6 +111,15 @@ class Tokenizer(ABC):
         """Whether it is about as fast as parsing, and so is best given much text at a time."""
         return False
 
+    @property
+    def byte_lengths(self) -> np.ndarray | None:
+        """How many bytes of text each id stands for, where that is fixed."""
+        return None
+
+    def normalizes(self, text: str) -> bool:
+        """Whether the ids may stand for other bytes than those of this text."""
+        return False
+
     def encode(self, texts: list[str], *, parse_special: bool = False) -> Encoded:
         """The ids of each text, with nothing added."""
         encoded = self._encode(texts, parse_special)
@@ -109,6 +128,10 @@ class Tokenizer(ABC):
         # Some vocabularies reach a control token as an ordinary piece, even with matching switched off.
         holders = encoded.holding(self._is_special)
         return encoded.replacing({i: self.spell_out(encoded.document(i), self.special) for i in holders})
+
+    def encode_before_eos(self, texts: list[str]) -> Encoded:
+        """As `encode`, for texts that `wrap` will end with EOS. Those that come cheaper with it have it already."""
+        return self.encode(texts)
 
     def without(self, encoded: Encoded, tokens: dict[str, int]) -> Encoded:
         """`encoded` with each of `tokens` written as its characters."""
@@ -121,8 +144,30 @@ class Tokenizer(ABC):
         parts = (chain.from_iterable(map(self.spell, texts[i])) if i in texts else (i,) for i in ids.tolist())
         return np.fromiter(chain.from_iterable(parts), np.int32)
 
-    def cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
-        """For each span of characters, the span of `ids` (from `parse_special`) that touches it."""
+    def cover(self, texts: list[str], encoded: Encoded, spans: Sequence[Sequence[Span]]) -> list[Span]:
+        """The spans of `encoded.ids` (from `parse_special`) that touch these spans of each text, in any order."""
+        if not any(spans):
+            return []
+        covered: list[Span] = []
+        byte_edges: list[int] = []
+        lengths = self.byte_lengths
+        # Where each id starts among the bytes of all the texts, and where the last one ends.
+        starts = np.zeros(len(encoded.ids) + 1, np.int64) if lengths is None else offsets_of(lengths.take(encoded.ids))
+        bounds = pairwise(starts[encoded.offsets].tolist())
+        for i, (text, text_spans, (first, last)) in enumerate(zip(texts, spans, bounds, strict=True)):
+            if not text_spans:
+                continue
+            *edges, size = _in_bytes(text, [*chain.from_iterable(text_spans), len(text)])
+            if 0 < size == last - first and not self.normalizes(text):
+                byte_edges += [first + edge for edge in edges]
+            else:
+                offset = int(encoded.offsets[i])
+                covered += [(offset + a, offset + b) for a, b in self._cover(text, encoded.document(i), text_spans)]
+        firsts, lasts = starts[1:].searchsorted(byte_edges[::2], "right"), starts[:-1].searchsorted(byte_edges[1::2])
+        return [*covered, *zip(firsts.tolist(), lasts.tolist(), strict=True)]
+
+    def _cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
+        """`cover` for one text, whose bytes do not tell where its ids lie."""
         return cover_by_prefixes(lambda part: self.encode([part], parse_special=True).ids, text, ids, spans)
 
     def token_id(self, token: str) -> int | None:
@@ -165,6 +210,17 @@ class Tokenizer(ABC):
         return {"tokenizer": self.fingerprint, "tokenizer@definition": self.definition_digest}
 
 
+def _in_bytes(text: str, positions: list[int]) -> list[int]:
+    if text.isascii():
+        return positions
+    in_bytes, done, size = [], 0, 0
+    for position in positions:
+        size = size + len(text[done:position].encode()) if position >= done else len(text[:position].encode())
+        in_bytes.append(size)
+        done = position
+    return in_bytes
+
+
 def cover_by_prefixes(encode: Callable[[str], Ids], text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
     """`Tokenizer.cover` without offsets: a position lies where the ids of the text before it stop agreeing."""
 
@@ -187,5 +243,6 @@ def wrap(encoded: Encoded, prefix: Sequence[int], *suffixes: Sequence[int]) -> E
         present = np.diff(offsets) >= len(tokens)
         for place, token in enumerate(tokens, 0 if at_start else -len(tokens)):
             present[present] = ids[edges[present] + place] == token
-        encoded = Encoded(inserted(ids, edges[~present], tokens), offsets + offsets_of(~present * len(tokens)))
+        if not present.all():
+            encoded = Encoded(inserted(ids, edges[~present], tokens), offsets + offsets_of(~present * len(tokens)))
     return encoded

@@ -1,7 +1,9 @@
 """Turns to build conversations from, and ways to run them through `chat` and through transformers."""
 
+import random
 from itertools import groupby
 
+from tests.helpers.data import WORDS
 from tests.tokenization.helpers import source_of
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
@@ -22,6 +24,34 @@ def system(text):
 
 def result(text):
     return {"role": "tool", "tool_call_id": "call00001", "content": text}
+
+
+def conversations(count, seed):
+    """Few words, so that an answer often stands in a question too."""
+    rng = random.Random(seed)
+    words = [
+        *WORDS.split()[-8:],
+        "assistant",
+        "model\n",
+        "Assistant:",
+        "\n\n",
+        "e\u0301",
+        "🙂",
+        "<reasoning>",
+        "\ufdd0",
+    ]
+
+    def text():
+        return rng.choice(["", "", " ", "\n"]) + " ".join(["so", *rng.choices(words, k=rng.randint(0, 5))])
+
+    def answer():
+        return rng.choice(["", "", f"<think>\n{text()}\n</think>\n\n"]) + text()
+
+    return [
+        [system(text())] * (rng.random() < 0.4)
+        + [turn for _ in range(rng.randint(1, 3)) for turn in (user(text()), assistant(answer()))]
+        for _ in range(count)
+    ]
 
 
 def by_transformers(tokenizer, messages, template, **options):

@@ -1,6 +1,8 @@
 """Tokenizers in the styles of well-known models, built on the spot, and ways to run texts through a stream."""
 
 import json
+import random
+import unicodedata
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -16,6 +18,43 @@ _CORPUS = [*sentences(200), "it's they're <b> [x] |a| end_of_turn user assistant
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+PIECES = [
+    *"\ua7f1\U0002b73a\u0897\U0001e030\U00031350",  # assigned after Unicode 14
+    *"\u0301\u0323\u0308\u1100\u1161\u11a8\u212b\u2126\u0344\ufb01\uf900",  # normalizing changes these
+    *" \t\n\r\x0b\x0c\x1c\x1f\x85\xa0\u1680\u180e\u2003\u2028\u3000\u200b\ufeff\x00\x04\x7f",
+    *"aeſKİıß0٣²½Ⅷ_-.'’▁한字🙂\ufffd\U0010ffff\ue000",
+    *(
+        "'s",
+        "'S",
+        "'ſ",
+        "'ll",
+        "  ",
+        "\r\n",
+        "12345",
+        " river",
+        "<0x41>",
+        "<unk>",
+        "</s>",
+        "<s>",
+        "<eos>",
+        "<|endoftext|>",
+    ),
+    *("<think>", "<mask>"),
+]
+
+
+def odd_texts(count, seed):
+    rng = random.Random(seed)
+
+    def piece():
+        if rng.random() < 0.85:
+            return rng.choice(PIECES)
+        point = rng.randrange(rng.choice([0x800, 0x3000, 0x20000, 0x110000]))
+        return "x" if 0xD800 <= point < 0xE000 else chr(point)
+
+    texts = ["".join(piece() for _ in range(rng.randint(1, 8))) for _ in range(count)]
+    return [*texts, "\ua7f1's", "a\U0002b73a's", *(unicodedata.normalize("NFC", text) for text in texts[: count // 4])]
 
 
 def byte_level(*, nfc=False):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from streamdata.tokenization.base import Span, Tokenizer
 from streamdata.tokenization.chat.dialect import Dialect
+from streamdata.tokenization.chat.skeletons import Skeletons
 from streamdata.tokenization.chat.template import ChatTemplate, Message, TemplateRefusalError
-from streamdata.tokenization.chat.trace import Part, Trace
+from streamdata.tokenization.chat.trace import Part, Trace, trace_of
 from streamdata.tokenization.chat.turn_layout import Probe, TurnLayout, UncertainMaskError
 from streamdata.tokenization.chat.turns import BadConversationError
 
@@ -50,14 +51,17 @@ class AnswerFinder:
         eos = tokenizer.template_variables.get("eos_token")
         self._layout = None if tagged else TurnLayout(probe, tokenizer.special | self.turn_markers, eos)
         self.ends_answers = self._layout is None or self._layout.ends_answers
+        self._skeletons = None if tagged else Skeletons(self.dialect)
 
     def trace(self, messages: list[Message], tools: Any, text: str) -> Trace:
         """Of `text`, the plain render. It is an error if the template leaves out a turn or a call."""
+        if self._skeletons and tools is None and (trace := self._skeletons.trace(messages, text)):
+            return trace
         try:
-            trace = Trace(self.dialect, messages, tools, text, fully=True)
+            trace = trace_of(self.dialect, messages, tools, text, fully=True)
         except TemplateRefusalError:  # it may look a call's name up
-            trace = Trace(self.dialect, messages, tools, text, fully=False)
-        for part in trace.unwritten.values():
+            trace = trace_of(self.dialect, messages, tools, text, fully=False)
+        for part in trace.unwritten:
             if part.kind != "thought":
                 raise UnwrittenError(_not_written(part, messages, trace))
         return trace
@@ -70,14 +74,14 @@ class AnswerFinder:
         else:
             spans = _by_headers(self._layout, trace, len(trained))
             if trace.text != text:
-                if (lighter := Trace(self.dialect, messages, tools, text, fully=False)).text != text:
+                if (lighter := trace_of(self.dialect, messages, tools, text, fully=False)).text != text:
                     raise UncertainMaskError(_NOTICES_MARKS)
                 spans = _by_headers(self._layout, lighter, len(trained))
             spans = [span for span, wanted in zip(spans, trained, strict=True) if wanted]
             if spans and spans[-1][1] == len(text):
                 added = self._layout.missing_stop(text, calls="tool_calls" in messages[-1])
                 spans[-1] = spans[-1][0], len(text) + len(added)
-        return Found([(start, stop) for start, stop in spans if stop > start], list(trace.unwritten.values()), added)
+        return Found([(start, stop) for start, stop in spans if stop > start], trace.unwritten, added)
 
     def _in_tags(self, trace: Trace, messages: list[Message], tools: Any, text: str, trained: list[bool]) -> list[Span]:
         starts = [start for start, _ in trace.blocks]

@@ -22,6 +22,9 @@ from streamdata.tokenization.chat.turns import (
 WHOLE_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_COLUMNS = ("completion", "chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages")
 HISTORY_COLUMNS = ("history", "chat_history", "conversation_history")
+_READ_BESIDE_TURNS = frozenset(
+    {"prompt", "completion", "system", "tools", "functions", "chat_template_kwargs", *HISTORY_COLUMNS}
+)
 _OPENS_LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:system|user|human|assistant|gpt)["']""")
 _SHAPES = (
@@ -41,6 +44,8 @@ class Conversation(NamedTuple):
 
 def read_conversation(record: Record, column: str | None, as_written: AsWritten) -> Conversation:
     name = column or _column_of(record)
+    if name in WHOLE_COLUMNS and isinstance(record.get(name), list) and _READ_BESIDE_TURNS.isdisjoint(record):
+        return Conversation(read_turns(record[name], as_written), None, {})
     if name not in WHOLE_COLUMNS:
         record = unwrapped(record, [name], as_written)
     if (value := record.get(name)) is None:

@@ -1,6 +1,7 @@
 """Conversations to ids and answer-only labels."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +92,7 @@ class ChatEncoder:
             finder, messages, tools, text, escape = self._spelled(conversation)
             for number, turn in enumerate(conversation.turns[asked:], asked + 1):
                 check_turn(turn, number, finder.template.source, self._ignored, whole=True)
-            lost = list(finder.trace(messages, tools, text).unwritten.values())
+            lost = finder.trace(messages, tools, text).unwritten
             self._refuse_losses(finder, conversation.turns, messages, tools, text, lost, warn)
             rendered.append(Rendered(text, [], escape))
         return rendered
@@ -179,18 +180,22 @@ class ChatEncoder:
         typed = {i: self._typed.encode(one.text, one.escape) for i, one in enumerate(conversations) if one.escape}
         encoded = encoded.replacing(typed)
         labels = np.full(len(encoded.ids), IGNORED_LABEL, dtype=np.int32)
-        for i, (one, offset) in enumerate(zip(conversations, encoded.offsets.tolist(), strict=False)):
-            ids = encoded.document(i)
-            for start, stop in self._cover(one, ids, one.answers) if one.answers else ():
-                labels[offset + start : offset + stop] = ids[start:stop]
-            for start, stop in self._cover(one, ids, one.untrained) if one.untrained else ():
-                labels[offset + start : offset + stop] = IGNORED_LABEL
+        for start, stop in self._cover(conversations, encoded, [one.answers for one in conversations]):
+            labels[start:stop] = encoded.ids[start:stop]
+        for start, stop in self._cover(conversations, encoded, [one.untrained for one in conversations]):
+            labels[start:stop] = IGNORED_LABEL
         return encoded, labels
 
-    def _cover(self, one: Rendered, ids: Ids, spans: Sequence[Span]) -> list[Span]:
-        if one.escape:
-            return cover_by_prefixes(lambda text: self._typed.encode(text, one.escape), one.text, ids, spans)
-        return self._tokenizer.cover(one.text, ids, spans)
+    def _cover(self, conversations: list[Rendered], encoded: Encoded, spans: list[Sequence[Span]]) -> list[Span]:
+        """The spans of `encoded.ids` that touch these spans of each conversation."""
+        unescaped = [() if one.escape else its_spans for one, its_spans in zip(conversations, spans, strict=True)]
+        covered = self._tokenizer.cover([one.text for one in conversations], encoded, unescaped)
+        for i, one in enumerate(conversations):
+            if one.escape:
+                encode, offset = partial(self._typed.encode, escape=one.escape), int(encoded.offsets[i])
+                within = cover_by_prefixes(encode, one.text, encoded.document(i), spans[i])
+                covered += [(offset + start, offset + stop) for start, stop in within]
+        return covered
 
 
 def _describe(turns: list[Turn], tools: Any) -> bool:

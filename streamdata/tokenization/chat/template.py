@@ -11,7 +11,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from streamdata.support.errors import ConfigError
 from streamdata.tokenization.base import Tokenizer
@@ -41,6 +43,9 @@ GEMMA_TEMPLATE = """\
 {{- '<start_of_turn>model\\n' if add_generation_prompt else '' -}}"""
 
 _FORMS = "template= as Jinja text or a file"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLACES_IN_LOOP = frozenset({"first", "last", "index", "index0"})
+_WITHOUT_MUTATORS = frozenset({str, LoopContext, Namespace})  # to the sandbox, which then refuses only private names
 
 Message = dict[str, Any]
 
@@ -66,6 +71,22 @@ class _Generation(Extension):
         return f"{opening}{caller()}{closing}"
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with short cuts to the same answers for what a template reads in every turn."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _PLACES_IN_LOOP:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in _WITHOUT_MUTATORS:
+            return not attr.startswith("_")
+        return (type(obj) is dict and attr == "get") or super().is_safe_attribute(obj, attr, value)
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
@@ -76,9 +97,7 @@ def _refuse(message: str) -> NoReturn:
 
 @lru_cache(maxsize=32)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     template = environment.from_string(source)

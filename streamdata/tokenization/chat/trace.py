@@ -9,7 +9,7 @@ from streamdata.tokenization.chat.template import Message
 from streamdata.tokenization.chat.turns import RESULT_ROLES, THOUGHT_KEYS
 
 _FIRST_KEY = 70319
-_END_OF_THOUGHT = "</think>"
+END_OF_THOUGHT = "</think>"
 
 
 class Part(NamedTuple):
@@ -18,28 +18,41 @@ class Part(NamedTuple):
     answer: int  # how many assistant turns come before it, or before its own
 
 
-class Trace:
+class Trace(NamedTuple):
+    """Where a render has the parts of its conversation."""
+
+    text: str
+    places: list[tuple[int, Part]]  # of a character of each part, where it is first written
+    others: list[Span]  # whatever is neither the assistant's nor the template's
+    blocks: list[Span]  # what generation tags enclose
+    unwritten: list[Part]
+    balanced: bool  # whether each of `others` was written with both its marks
+
+
+def trace_of(dialect: Dialect, messages: list[Message], tools: Any, plain: str, *, fully: bool) -> Trace:
+    """`plain` is the render without marks. See `_Marks` for `fully`."""
+    marks, marked, answers = _Marks(plain, fully=fully), [], 0
+    for turn, message in enumerate(messages, 1):
+        is_answer = message["role"] == "assistant"
+        marked.append((marks.on_answer if is_answer else marks.on_other)(message, turn, answers))
+        answers += is_answer
+    return marks.read(dialect.render(marked, tools, marks=marks.around_blocks))
+
+
+class _Marks:
     """A foreign or system part has marks around it. The assistant's have one at their end.
 
     The marks are digits and signs, which stay as they are in JSON. `fully=False` marks only what is text already and
     is not the assistant's, which fewer templates notice.
     """
 
-    def __init__(self, dialect: Dialect, messages: list[Message], tools: Any, plain: str, *, fully: bool) -> None:
+    def __init__(self, plain: str, *, fully: bool) -> None:
         number = _FIRST_KEY
         while f"^{number}" in plain:
             number += 1
         self._key, self._fully = f"^{number}", fully
         self.parts: list[Part] = []
-        self.places: list[tuple[int, Part]] = []  # of a character of each part, where it is first written
-        self.others: list[Span] = []  # whatever is neither the assistant's nor the template's
-        self.blocks: list[Span] = []  # what generation tags enclose
-        marked, answers = [], 0
-        for turn, message in enumerate(messages, 1):
-            own = message["role"] == "assistant"
-            marked.append((self._own if own else self._other)(message, turn, answers))
-            answers += own
-        self.text = self._read(dialect.render(marked, tools, marks=(f"{self._key}(0^", f"{self._key})0^")))
+        self.around_blocks = f"{self._key}(0^", f"{self._key})0^"
 
     def _mark(self, part: Part) -> str:
         self.parts.append(part)
@@ -55,7 +68,7 @@ class Trace:
         core, number = text.strip(), len(self.parts) - 1
         return text.replace(core, f"{self._key}+{number}^{core}{self._key}-{number}^", 1)
 
-    def _other(self, message: Message, turn: int, answers: int) -> Message:
+    def on_other(self, message: Message, turn: int, answers: int) -> Message:
         role, content = message["role"], message["content"]
         if not isinstance(content, str) or not content or content.isspace():
             if not self._fully or role not in RESULT_ROLES:
@@ -64,14 +77,14 @@ class Trace:
         kind: Any = "system" if role in {"system", "developer"} else "foreign"
         return {**message, "content": self._around(content, Part(kind, turn, answers))}
 
-    def _own(self, message: Message, turn: int, answer: int) -> Message:
+    def on_answer(self, message: Message, turn: int, answer: int) -> Message:
         if not self._fully:
             return message
         marked = dict(message)
         if content := message["content"]:
             thought = ""
-            if _END_OF_THOUGHT in content:
-                thought, end, content = content.rpartition(_END_OF_THOUGHT)
+            if END_OF_THOUGHT in content:
+                thought, end, content = content.rpartition(END_OF_THOUGHT)
                 if thought.replace("<think>", "").strip():
                     thought = self._ending(thought, Part("thought", turn, answer))
                 thought += end
@@ -107,24 +120,23 @@ class Trace:
         key = "function" if call.get("function") else "name"
         return {**call, key: self._named(call.get(key), part)}
 
-    def _read(self, marked: str) -> str:
-        """Notes where the marks are, and gives the text without them."""
+    def read(self, marked: str) -> Trace:
         pieces = re.split(rf"\{self._key}([-+.()])(\d+)\^", marked)
         texts, position, opened, block = pieces[::3], 0, None, 0
-        self.unwritten = dict(enumerate(self.parts))
+        places, others, blocks, unwritten = [], list[Span](), [], dict(enumerate(self.parts))
         for text, sign, number in zip(texts, pieces[1::3], pieces[2::3], strict=False):
             position += len(text)
             if sign == "(":
                 block = position
             elif sign == ")":
-                self.blocks.append((block, position))
+                blocks.append((block, position))
             else:
                 if sign == "+":
                     opened = position
                 elif sign == "-" and opened is not None:
-                    self.others.append((opened, position))
+                    others.append((opened, position))
                     opened = None
-                if (part := self.unwritten.pop(int(number), None)) is not None:
-                    self.places.append((position - (sign != "+"), part))
-        self.balanced = pieces[1::3].count("+") == pieces[1::3].count("-") == len(self.others)
-        return "".join(texts)
+                if (part := unwritten.pop(int(number), None)) is not None:
+                    places.append((position - (sign != "+"), part))
+        balanced = pieces[1::3].count("+") == pieces[1::3].count("-") == len(others)
+        return Trace("".join(texts), places, others, blocks, list(unwritten.values()), balanced)

@@ -64,6 +64,8 @@ class UnmetFlagError(BadConversationError):
 
 def check_flags(record: Record, ignored: frozenset[str], *, labels: bool = True) -> None:
     """Of the record's own columns. With `labels`, one such as KTO's may say that the answer is a bad one."""
+    if not _may_hold_flags(tuple(record)):
+        return
     flags = {
         key: value for key in TRAIN_FLAGS if key not in ignored and (value := flag_value(record.get(key))) is not None
     }
@@ -166,6 +168,11 @@ def _kind_of(key: object) -> str | None:
         "thought": name in _OTHER_THOUGHTS,
     }
     return next((kind for kind, fits in named.items() if fits), None)
+
+
+@lru_cache(maxsize=1024)
+def _may_hold_flags(columns: tuple[str, ...]) -> bool:
+    return any(key in TRAIN_FLAGS or _kind_of(key) in {"training", "label"} for key in columns)
 
 
 @lru_cache(maxsize=1024)

@@ -18,6 +18,7 @@ RESULT_ROLES = frozenset({"tool", "function", "ipython"})
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 TRAIN_FLAGS = (*_WEIGHTS, "train", "training", "trainable", "loss", "masked")
 _CALL_ROLES = frozenset({"function_call", "tool_call"})
+_PLAIN_ROLES = {name: role for name, role in ROLES.items() if name not in _CALL_ROLES}
 _PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text"), "thought"),
@@ -62,6 +63,14 @@ def read_turns(value: Any, as_written: AsWritten) -> list[Turn]:
     value = listed(value)
     if not isinstance(value, list) or not value:
         raise BadConversationError(f"a conversation must be a list of turns, not {value!r:.60}. Mend the record.")
+    with suppress(LookupError, TypeError):  # nearly all conversations have nothing but these two keys
+        plain = [
+            Turn(_PLAIN_ROLES[turn["role"]], content, {})
+            for turn in value
+            if type(turn) is dict and len(turn) == 2 and type(content := turn["content"]) is str
+        ]
+        if len(plain) == len(value):
+            return plain
     turns: list[Turn] = []
     for number, written in enumerate(value, 1):
         turn = _turn(written, number, as_written)

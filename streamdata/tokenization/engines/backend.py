@@ -8,18 +8,21 @@ import numpy as np
 import tokenizers
 
 from streamdata.tokenization.base import Encoded
+from streamdata.tokenization.engines.definition import BYTE_TOKEN, MARKS_SPACES, steps_of
 
 
 class _Model(msgspec.Struct):
     dropout: float | None = None
     unk_token: str | None = None
     unk_id: int | None = None
+    byte_fallback: bool = False
 
 
 class _Definition(msgspec.Struct):
     model: _Model
     added_tokens: list[dict[str, Any]] = []
     normalizer: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
 
 
@@ -55,16 +58,30 @@ class Backend:
         dense = all(reference.id_to_token(i) is None for i in range(size, size + 1024))
         return size if dense else max(reference.get_vocab().values()) + 1
 
+    @property
+    def is_byte_level(self) -> bool:
+        return (self.parts.decoder or {}).get("type") == "ByteLevel"
+
     @cached_property
     def byte_lengths(self) -> np.ndarray | None:
-        """How many bytes of text each id stands for, where that is fixed."""
-        if (self.parts.decoder or {}).get("type") != "ByteLevel":
+        """How many bytes of text each id stands for, where that is fixed: in byte-level tokenizers, and in Gemma's."""
+        parts = self.parts
+        only_splits = all(step["type"] == "Split" for step in steps_of(parts.pre_tokenizer))
+        if not self.is_byte_level and not (
+            parts.model.byte_fallback and parts.normalizer == MARKS_SPACES and only_splits
+        ):
             return None
         lengths = np.zeros(self.vocab_size, dtype=np.int64)
         for token, token_id in self.reference().get_vocab().items():
-            lengths[token_id] = len(token)
+            if self.is_byte_level:
+                lengths[token_id] = len(token)
+            else:
+                lengths[token_id] = 1 if BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
         for added in self.parts.added_tokens:
-            lengths[added["id"]] = len(added["content"].encode())
+            marks_spaces = added["normalized"] and not self.is_byte_level
+            lengths[added["id"]] = len(
+                (added["content"].replace("▁", " ") if marks_spaces else added["content"]).encode()
+            )
         return lengths
 
 

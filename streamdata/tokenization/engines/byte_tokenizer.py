@@ -26,6 +26,10 @@ class ByteTokenizer(Tokenizer):
             ids[ids == _STAND_IN] = EOS_ID
         return Encoded(ids, offsets_of(list(map(len, documents))))
 
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([1] * EOS_ID + [len(EOS)])
+
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(EOS.encode() if i == EOS_ID else bytes([i]) for i in ids).decode(errors="replace")
 

@@ -1,5 +1,6 @@
 """The part of a tokenizer.json that decides the ids, spelled the same whichever library or version wrote it."""
 
+import re
 import unicodedata
 from typing import Any
 
@@ -56,6 +57,8 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 _SPACE_MARK = "▁"
+MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def doubtful_added_tokens(tokens: list[dict[str, Any]]) -> set[int]:
@@ -77,12 +80,25 @@ def doubtful_added_tokens(tokens: list[dict[str, Any]]) -> set[int]:
     }
 
 
+def always_parts(token: dict[str, Any], tokens: list[dict[str, Any]], normalizer: dict[str, Any] | None) -> bool:
+    """Whether this added token is found wherever it is written, whatever stands before and after it."""
+    text = token["content"]
+    cuts = range(1, len(text))
+    beginnings, ends = tuple(text[:cut] for cut in cuts), tuple(text[cut:] for cut in cuts)
+    overlapped = any(
+        other.endswith(beginnings) or other.startswith(ends) or (other != text and (text in other or other in text))
+        for other in (added["content"] for added in tokens)
+    )
+    picky = token["lstrip"] or token["rstrip"] or token["single_word"] or (token["normalized"] and normalizer)
+    return not overlapped and not picky
+
+
 def depends_on_normalizer(tokens: list[dict[str, Any]], normalizer: dict[str, Any] | None) -> str | None:
     """A token that normalizing can make of other text, or unmake. No id would show that an accelerator missed it."""
     steps = steps_of(normalizer)
 
     def untouched(text: str, step: dict[str, Any]) -> bool:
-        if step == {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}:
+        if step == MARKS_SPACES:
             return not {" ", _SPACE_MARK} & set(text)
         return step["type"] == "NFC" and unicodedata.is_normalized("NFC", text)  # other text goes to the reference
 

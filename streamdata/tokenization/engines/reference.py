@@ -1,5 +1,6 @@
 """Hugging Face tokenizers. Whatever these give is right by definition."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,11 @@ import numpy as np
 
 from streamdata.core.ragged import Ids
 from streamdata.support.errors import ConfigError
-from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded, Span, Tokenizer
+from streamdata.tokenization.base import AWKWARD_TEXTS, USUAL_EOS, Encoded, Span, Tokenizer
 from streamdata.tokenization.engines.accelerated import accelerator_for
 from streamdata.tokenization.engines.backend import backend_for
-from streamdata.tokenization.engines.definition import rules_of, tables_of
+from streamdata.tokenization.engines.definition import MARKS_SPACES, rules_of, tables_of
 
-_USUAL_EOS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]")
 _SAMPLES = ("Hello world.", " two  spaces\nand a line", "Ünï 한국어 12345")
 
 
@@ -39,7 +39,7 @@ class FastTokenizer(Tokenizer):
         reference = self._backend.reference()
         whole, bare = (reference.encode(_SAMPLES[0], add_special_tokens=flag).ids for flag in (True, False))
         self.prefix, self.suffix = _surroundings(whole, bare, name)
-        self.eos_id = next((self.added[token] for token in _USUAL_EOS if token in self.added), None)
+        self.eos_id = next((self.added[token] for token in USUAL_EOS if token in self.added), None)
         self.bos_id, self.pad_id = next(iter(self.prefix), None), self.added.get("<pad>", self.added.get("[PAD]"))
         named = {"bos_token": self.bos_id, "eos_token": self.eos_id}
         self.template_variables = {role: reference.id_to_token(i) for role, i in named.items() if i is not None}
@@ -60,22 +60,27 @@ class FastTokenizer(Tokenizer):
         accelerator = accelerator_for(self._backend)[0] if self._accelerate else None
         return (accelerator or self._backend).encode(texts, parse_special)
 
-    def cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
-        lengths = self._backend.byte_lengths
-        edges: Any = np.array(spans, dtype=np.int64).reshape(-1, 2)
-        if lengths is not None and self._spans_all_bytes(text, stops := np.cumsum(lengths[ids])):
-            starts = stops - lengths[ids]
-            if not text.isascii():
-                edges = np.array([[len(text[:edge].encode()) for edge in span] for span in spans]).reshape(-1, 2)
-        else:
-            offsets = self._backend.reference().encode(text, add_special_tokens=False).offsets
-            starts, stops = np.maximum.accumulate(np.array(offsets, dtype=np.int64).reshape(-1, 2)).T
+    def encode_before_eos(self, texts: list[str]) -> Encoded:
+        accelerator = accelerator_for(self._backend)[0] if self._accelerate else None
+        if accelerator is None or self.eos_id is None or not accelerator.can_join(self.eos_id):
+            return self.encode(texts)
+        return accelerator.encode_joined(texts, self.eos_id, self.encode)
+
+    @property
+    def byte_lengths(self) -> np.ndarray | None:
+        return self._backend.byte_lengths
+
+    def normalizes(self, text: str) -> bool:
+        if text.isascii() or self._backend.parts.normalizer in (None, MARKS_SPACES):
+            return False
+        return self._backend.parts.normalizer != {"type": "NFC"} or not unicodedata.is_normalized("NFC", text)
+
+    def _cover(self, text: str, ids: Ids, spans: Sequence[Span]) -> list[Span]:
+        edges = np.array(spans, dtype=np.int64).reshape(-1, 2)
+        offsets = self._backend.reference().encode(text, add_special_tokens=False).offsets
+        starts, stops = np.maximum.accumulate(np.array(offsets, dtype=np.int64).reshape(-1, 2)).T
         first, last = np.searchsorted(stops, edges[:, 0], side="right"), np.searchsorted(starts, edges[:, 1])
         return list(zip(first.tolist(), last.tolist(), strict=True))
-
-    def _spans_all_bytes(self, text: str, stops: np.ndarray) -> bool:
-        unchanged = self._backend.parts.normalizer is None or text.isascii()
-        return unchanged and len(stops) > 0 and int(stops[-1]) == (len(text) if text.isascii() else len(text.encode()))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.reference().decode(list(ids), skip_special_tokens=False))
@@ -85,7 +90,7 @@ class FastTokenizer(Tokenizer):
 
     def spell(self, character: str) -> list[int]:
         reference = self._backend.reference()
-        if self._backend.byte_lengths is not None:
+        if self._backend.is_byte_level:
             return list(reference.encode(character, add_special_tokens=False).ids)
         return [token.id for token in reference.model.tokenize(character)]
 

@@ -1,6 +1,5 @@
 import json
 import pickle
-import random
 
 import datasets
 import pyarrow.parquet as pq
@@ -9,9 +8,20 @@ from transformers import AutoTokenizer
 
 import streamdata as sd
 from tests.helpers.arrow_tables import table_of
-from tests.helpers.data import WORDS, rows_of
+from tests.helpers.data import rows_of
 from tests.tokenization.chat_styles import STYLES, tokenizer_of
-from tests.tokenization.chatting import CALL, TOOLS, answers, assistant, by_transformers, chatted, result, system, user
+from tests.tokenization.chatting import (
+    CALL,
+    TOOLS,
+    answers,
+    assistant,
+    by_transformers,
+    chatted,
+    conversations,
+    result,
+    system,
+    user,
+)
 from tests.tokenization.helpers import GEMMA_STYLE, byte_level, source_of, with_stats, wrapped
 
 SMOLLM_TAGGED = (
@@ -34,34 +44,6 @@ WITH_TOOLS = [
     [user("Tide?"), assistant("", tool_calls=[CALL]), result("low"), assistant("low"), user("So?"), assistant("Walk.")],
     [user("Tide?"), assistant("", tool_calls=[CALL])],
 ]
-
-
-def conversations(count, seed):
-    """Few words, so that an answer often stands in a question too."""
-    rng = random.Random(seed)
-    words = [
-        *WORDS.split()[-8:],
-        "assistant",
-        "model\n",
-        "Assistant:",
-        "\n\n",
-        "e\u0301",
-        "🙂",
-        "<reasoning>",
-        "\ufdd0",
-    ]
-
-    def text():
-        return rng.choice(["", "", " ", "\n"]) + " ".join(["so", *rng.choices(words, k=rng.randint(0, 5))])
-
-    def answer():
-        return rng.choice(["", "", f"<think>\n{text()}\n</think>\n\n"]) + text()
-
-    return [
-        [system(text())] * (rng.random() < 0.4)
-        + [turn for _ in range(rng.randint(1, 3)) for turn in (user(text()), assistant(answer()))]
-        for _ in range(count)
-    ]
 
 
 @pytest.fixture(scope="module")

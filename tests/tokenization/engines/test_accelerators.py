@@ -2,7 +2,6 @@ import importlib.util
 import json
 import random
 import sys
-import unicodedata
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -11,47 +10,10 @@ from transformers import AutoTokenizer
 from streamdata.tokenization.engines import accelerated, reference
 from streamdata.tokenization.load import load_tokenizer
 from tests.helpers.data import rows_of, sentences
-from tests.tokenization.helpers import GEMMA_STYLE, byte_fallback, byte_level, source_of, tokenized, wrapped
+from tests.tokenization.helpers import GEMMA_STYLE, byte_fallback, byte_level, odd_texts, source_of, tokenized, wrapped
 
 INSTALLED = [engine for engine in accelerated.ENGINES if importlib.util.find_spec(engine.module)]
 pytestmark = pytest.mark.skipif(not INSTALLED, reason="no accelerator has a wheel for this platform")
-
-PIECES = [
-    *"\ua7f1\U0002b73a\u0897\U0001e030\U00031350",  # assigned after Unicode 14
-    *"\u0301\u0323\u0308\u1100\u1161\u11a8\u212b\u2126\u0344\ufb01\uf900",  # normalizing changes these
-    *" \t\n\r\x0b\x0c\x1c\x1f\x85\xa0\u1680\u180e\u2003\u2028\u3000\u200b\ufeff\x00\x04\x7f",
-    *"aeſKİıß0٣²½Ⅷ_-.'’▁한字🙂\ufffd\U0010ffff\ue000",
-    *(
-        "'s",
-        "'S",
-        "'ſ",
-        "'ll",
-        "  ",
-        "\r\n",
-        "12345",
-        " river",
-        "<0x41>",
-        "<unk>",
-        "</s>",
-        "<s>",
-        "<eos>",
-        "<|endoftext|>",
-    ),
-    *("<think>", "<mask>"),
-]
-
-
-def odd_texts(count, seed):
-    rng = random.Random(seed)
-
-    def piece():
-        if rng.random() < 0.85:
-            return rng.choice(PIECES)
-        point = rng.randrange(rng.choice([0x800, 0x3000, 0x20000, 0x110000]))
-        return "x" if 0xD800 <= point < 0xE000 else chr(point)
-
-    texts = ["".join(piece() for _ in range(rng.randint(1, 8))) for _ in range(count)]
-    return [*texts, "\ua7f1's", "a\U0002b73a's", *(unicodedata.normalize("NFC", text) for text in texts[: count // 4])]
 
 
 def with_added(built):
