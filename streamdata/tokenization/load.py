@@ -15,6 +15,7 @@ from streamdata.support.options import OptionError
 from streamdata.tokenization.base import AWKWARD_TEXTS, Tokenizer
 from streamdata.tokenization.engines.byte_tokenizer import ByteTokenizer
 from streamdata.tokenization.engines.definition import rules_of
+from streamdata.tokenization.engines.tiktoken_encoding import TiktokenTokenizer
 
 _REMEDY = "Give a Hub name, a folder, a tokenizer.json, a SentencePiece .model file, or 'bytes'."
 _OWN_CODE = (
@@ -51,7 +52,7 @@ def _load_named(name: str, stamp: tuple[int, ...], accelerate: bool) -> Tokenize
     if path.is_file() and path.suffix.lower() != ".json":
         from streamdata.tokenization.engines.sentencepiece_model import SentencePieceTokenizer
 
-        return SentencePieceTokenizer(path.read_bytes(), name)
+        return SentencePieceTokenizer(path.read_bytes(), name, accelerate=accelerate)
     if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
         path = path.parent
     try:
@@ -104,14 +105,18 @@ def _adapt(given: Any, name: str, accelerate: bool, *, owned: bool) -> Tokenizer
     if hasattr(given, "serialized_model_proto"):
         from streamdata.tokenization.engines.sentencepiece_model import SentencePieceTokenizer
 
-        return SentencePieceTokenizer(given.serialized_model_proto(), name)
+        return SentencePieceTokenizer(given.serialized_model_proto(), name, accelerate=accelerate)
+    if hasattr(given, "encode_ordinary"):
+        return TiktokenTokenizer(given)
     from streamdata.tokenization.engines.reference import FastTokenizer, SlowTokenizer
 
     if hasattr(given, "encode_batch_fast"):
         given = _without_settings(given, lambda built: built)
         return FastTokenizer(given, name, None, accelerate=accelerate, owned=owned)
     if not hasattr(given, "all_special_ids"):
-        raise ConfigError(f"A {type(given).__name__} is not a tokenizer of transformers or SentencePiece. {_REMEDY}")
+        raise ConfigError(
+            f"A {type(given).__name__} is not a tokenizer of transformers, SentencePiece or tiktoken. {_REMEDY}"
+        )
     if getattr(given, "is_fast", False):
         given = _without_settings(given, lambda wrapper: wrapper.backend_tokenizer)
         fast = FastTokenizer(given.backend_tokenizer, name, given, accelerate=accelerate, owned=owned)

@@ -4,17 +4,24 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import sentencepiece
 
+from streamdata.core.ragged import offsets_of
 from streamdata.support.errors import ConfigError
 from streamdata.support.threads import available_cores
-from streamdata.tokenization.base import Encoded, Tokenizer
+from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded, Tokenizer
+from streamdata.tokenization.engines.accelerated import accelerator_for
+from streamdata.tokenization.engines.backend import Backend, backend_for
+from streamdata.tokenization.engines.sentencepiece_bpe import NotConvertibleError, merges_definition
 
 _MARKER = re.compile(r"<[/|]?[A-Za-z_][\w|]*>")
+_REFERENCE = "sentencepiece, the reference for a .model file"
+_PROBED_PIECES = 500
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, model: bytes, name: str) -> None:
+    def __init__(self, model: bytes, name: str, *, accelerate: bool = False) -> None:
         self.processor: Any = sentencepiece.SentencePieceProcessor()
         try:
             self.processor.LoadFromSerializedProto(model)
@@ -37,16 +44,55 @@ class SentencePieceTokenizer(Tokenizer):
         }
         longest_first = sorted(self.special, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
+        self._merges: Backend | None = None  # the model's merges, if an accelerator runs them exactly
+        self._engine = self._choose_engine() if accelerate else _REFERENCE
+
+    def _choose_engine(self) -> str:
+        try:
+            merges = backend_for(merges_definition(self.processor))
+        except NotConvertibleError as error:
+            return f"{_REFERENCE}; no accelerator is used, as {error}"
+        accelerator, reason = accelerator_for(merges)
+        if accelerator is None:
+            return reason.replace("the reference (tokenizers)", _REFERENCE)
+        some = [piece.replace("▁", " ") for piece in self._pieces[:: max(1, self.vocab_size // _PROBED_PIECES)]]
+        texts = [*AWKWARD_TEXTS, *some, "".join(some), " ".join(some)]
+        wanted = Encoded.of([self.processor.encode(text) for text in texts])
+        if not self._merged(texts, merges).equals(wanted):
+            return f"{_REFERENCE}; the accelerator differed from it on a probe"
+        self._merges = merges
+        return reason
+
+    @property
+    def quick(self) -> bool:
+        return self._merges is not None
 
     def _encode(self, texts: list[str], parse_special: bool) -> Encoded:
         if not parse_special:
-            return Encoded.of(self.processor.encode(texts, num_threads=available_cores()) if texts else [])
-        documents = []
-        for text in texts:
-            parts = self._split(text)
-            pieces = ([self.special[part]] if i % 2 else self.processor.encode(part) for i, part in enumerate(parts))
-            documents.append([token_id for piece in pieces for token_id in piece])
-        return Encoded.of(documents)
+            return self._encode_plain(texts)
+        split = list(map(self._split, texts))  # text at the even places, and markers at the odd ones
+        ids, offsets = self._encode_plain([part for parts in split for part in parts[::2]])
+        marker_counts = [len(parts) // 2 for parts in split]
+        firsts = offsets_of([count + 1 for count in marker_counts])
+        markers = [self.special[marker] for parts in split for marker in parts[1::2]]
+        return Encoded(np.insert(ids, np.delete(offsets, firsts), markers), offsets[firsts] + offsets_of(marker_counts))
+
+    def _encode_plain(self, texts: list[str]) -> Encoded:
+        if self._merges is not None:
+            return self._merged(texts, self._merges)
+        threads = min(len(texts), available_cores())
+        return Encoded.of(self.processor.encode(texts, num_threads=threads) if texts else [])
+
+    def _merged(self, texts: list[str], merges: Backend) -> Encoded:
+        normalized = list(map(self.processor.normalize, texts))
+        ids, offsets = (accelerator_for(merges)[0] or merges).encode(normalized, parse_special=True)
+        if not (unknown := ids >= self.vocab_size).any():
+            return Encoded(ids, offsets)
+        # SentencePiece writes one id for a whole run of unknown characters.
+        repeats = unknown & np.roll(unknown, 1)
+        repeats[offsets[offsets < len(ids)]] = False
+        ids = np.where(unknown, np.int32(self.processor.unk_id()), ids)
+        return Encoded(ids[~repeats], offsets - np.flatnonzero(repeats).searchsorted(offsets))
 
     def decode(self, ids: Sequence[int]) -> str:
         parts, start = [], 0
@@ -69,4 +115,4 @@ class SentencePieceTokenizer(Tokenizer):
         return self.processor.serialized_model_proto()
 
     def engine(self) -> str:
-        return "sentencepiece, the reference for a .model file"
+        return self._engine
