@@ -153,8 +153,26 @@ def test_files_beside_the_documents_single_files_and_bare_values(tmp_path):
     )
     assert [row["q"] for row in read(path, attach={"q": tmp_path / "*__rounded.npy"})] == ["x", "y", "z"]
     assert [row["q"] for row in read(path, attach={"q": put(tmp_path / "b.jsonl", "0.5\n0\nnull\n")})] == [0.5, 0, None]
+    assert [row["q"] for row in read(path, attach={"q": put(tmp_path / "e.json", "[0.5, 0, 2]")})] == [0.5, 0, 2]
     numbered = put(tmp_path / "c.jsonl", as_jsonl([{"id": 0}, {"id": 1}]))
     assert read(numbered, attach={"q": put(tmp_path / "d.csv", as_csv(scores(ROWS[:2])))})[1]["q"]["id"] == "1"
+
+
+def test_a_filter_reaches_into_the_spans_of_published_attributes(tmp_path):
+    documents, folders, _ = write_published(tmp_path)[0]
+    kept = sd.source(tmp_path / documents, attach=below(tmp_path, folders)).filter(field="q.attributes.hq.0.2", ge=0.75)
+    assert [row["id"] for row in kept] == [row["id"] for row in ROWS[:9] if score_of(row) >= 6]
+
+
+def test_files_of_a_readers_format_pair_less_their_extension_and_never_share_a_partner(tmp_path):
+    put(tmp_path / "crawl/a.0.warc.gz", gzip.compress(b"x\ny\n"))
+    put(tmp_path / "crawl/b.warc", "z\n")
+    put(tmp_path / "scores/a.0.npy", as_npy([1, 2]))
+    put(tmp_path / "scores/b.warc.jsonl", "3\n")
+    options = {"reader": lambda file: ({"line": line} for line in file), "attach": {"q": tmp_path / "scores"}}
+    assert [row["q"] for row in read(tmp_path / "crawl", **options)] == [1, 2, 3]
+    put(tmp_path / "crawl/a.0.wet", "v\nw\n")
+    assert "a.0.npy fits both" in refusal(tmp_path / "crawl", **options)
 
 
 def test_a_missing_file_names_both(tmp_path):

@@ -17,6 +17,7 @@ from streamdata.support.prefetch import flat_ahead
 File = tuple[Store, Entry]
 
 _TAG = re.compile(r"(\.[A-Za-z]\w*|__\w+)$")  # as in X.signals.json.gz and X__choice.npy
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
 _ENDINGS_ON_THE_WEB = (  # {} is the ending of the source's file
     *("{}", ".signals{}", ".jsonl.gz", ".jsonl", ".parquet"),
     *(".npy", "__choice.npy", "__logits.npy", "__rounded.npy"),
@@ -46,8 +47,14 @@ def paired(name: str, files: Sequence[File], top: str, offered: Sequence[File], 
         by_stem[stem := _stem(_path(file).removeprefix(folder))].append(file)
         by_untagged[_TAG.sub("", stem)].append(file)
 
+    def stem_of(path: str) -> str:
+        """An ending that we do not know may be a format, as in a.warc, or a part of the name, as in wiki.en."""
+        stem = _stem(path)
+        settled = stem in by_stem or stem in by_untagged or format_named(COMPRESSED.sub("", path))
+        return stem if settled else _EXTENSION.sub("", stem)
+
     def candidates_below(root: str) -> list[list[File]]:
-        stems = [_stem(path.removeprefix(root)) for path in paths]
+        stems = [stem_of(path.removeprefix(root)) for path in paths]
         taken = {_path(file) for stem in stems for file in by_stem.get(stem, ())}
         return [by_stem.get(s) or [f for f in by_untagged.get(s, ()) if _path(f) not in taken] for s in stems]
 
@@ -64,13 +71,20 @@ def paired(name: str, files: Sequence[File], top: str, offered: Sequence[File], 
                 "the attached files out."
             )
         if not fitting:
-            raise _missing(name, path, folder + _stem(path.removeprefix(root)), candidates.count([]))
+            raise _missing(name, path, folder + stem_of(path.removeprefix(root)), candidates.count([]))
         if len(fitting) > 1:
             first, second = sorted(map(_path, fitting))[:2]
             raise ConfigError(
                 f"attach '{name}': both {first} and {second} fit {path}. Give a pattern that matches one kind of them."
             )
-    return [fitting[0] for fitting in candidates]
+    partners, served = [fitting[0] for fitting in candidates], dict[str, str]()
+    for path, partner in zip(paths, map(_path, partners), strict=True):
+        if (earlier := served.setdefault(partner, path)) != path:
+            raise ConfigError(
+                f"attach '{name}': {partner} fits both {earlier} and {path}. Give those names that differ in more "
+                "than their extensions, or leave one out of the source."
+            )
+    return partners
 
 
 def paired_on_the_web(name: str, files: Sequence[File], top: str, store: Store, folder: str) -> list[Entry]:

@@ -79,7 +79,8 @@ def _kind_of_json(start: bytes, named: str | None, options: SourceOptions, *, wh
         return "jsonl" if a_conversation_a_line and not options.records else "json"
     if start.startswith(b"[") and options.takes_bare_values:
         # A list of ids is one record, as is each of several lists. Any other list holds the records.
-        of_ids = re.match(rb"\[\s*[-\d\]]", start)
+        may_be_ids = options.reads_items or options.format == "tokens" or named != "json"  # or else attached scores
+        of_ids = may_be_ids and re.match(rb"\[\s*[-\d\]]", start)
         if _is_json(line) and (of_ids or rest.strip()):
             return "jsonl"
         if of_ids and (cut_short or named == "jsonl"):
