@@ -135,7 +135,7 @@ class FileCatalog(Catalog):
         file = OpenFile(*self.files[part])
         data_file: DataFile
         if reading.options.reader:
-            first, memory = not self._memories, self._memories.setdefault(part, Memory())
+            first, memory = not self._memories, self._memories.setdefault(part, [])
             data_file = ReaderFile(file, reading.options, memory, tried_out=first)
         else:
             data_file = open_data_file(file, reading)

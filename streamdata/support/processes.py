@@ -11,9 +11,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import psutil
 
 from streamdata.support.errors import StreamDataError
 
@@ -62,6 +64,7 @@ def settle_in(seed: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the job's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that it set, to save a checkpoint say, must not run here
     faulthandler.enable(file=2)
+    _reopen_files()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     random.seed(seed := seed % (1 << 32))  # or all workers would draw the same numbers
     np.random.seed(seed)
@@ -70,6 +73,16 @@ def settle_in(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
     gc.freeze()  # or the collector would touch, and so copy, every object of the parent
     gc.set_threshold(50_000)  # records are made and dropped by the thousand, and hold no cycles
+
+
+def _reopen_files() -> None:
+    """Forked processes share the position in an open file, so a user's `seek` and `read` would get another's bytes."""
+    if sys.platform == "linux":
+        with suppress(psutil.Error, OSError):
+            for file in (file for file in psutil.Process().open_files() if file.mode == "r" and file.fd > 2):
+                with suppress(OSError), open(f"/proc/self/fd/{file.fd}", "rb", buffering=0) as reopened:
+                    reopened.seek(file.position)
+                    os.dup2(reopened.fileno(), file.fd, os.get_inheritable(file.fd))
 
 
 def portable(error: Exception) -> Exception:

@@ -8,6 +8,7 @@ import json
 import random
 import sqlite3
 import tarfile
+import time
 import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,9 @@ import pytest
 import torch
 
 import streamdata as sd
+from tests.helpers.proxy import Proxy, Reply
 from tests.helpers.records import ids_in
+from tests.helpers.web import FileServer
 from tests.sources.reading import (
     COMPRESSORS,
     as_jsonl,
@@ -95,6 +98,48 @@ def test_lanes_epochs_workers_and_resumes(make):
     assert Counter(ids[:1200]) == Counter(ids[1200:]) == IDS and ids[:1200] not in (ids[1200:], list(IDS))
     assert ids_in(shuffled().loader(100, num_workers=2)) == ids
     assert_resumes(shuffled, [5, 17], 100)
+
+
+def test_spawned_workers_give_the_same_rows(folder):
+    sources = {
+        "generator": sd.source(lambda shard: SHARDS[shard], shards=list(SHARDS)).take(1200),
+        "object": sd.source(Table(ROWS.__getitem__)),
+        "reader": sd.source(folder, reader=read_pairs),
+    }
+    stream = sd.interleave(sources).shuffle(100).epochs(1, global_batch_size=100, lanes=2)
+    ids = ids_in(stream.loader(100, num_workers=1, multiprocessing_context="spawn"))
+    assert Counter(ids) == IDS + IDS + IDS and ids == ids_in(stream.loader(100))
+
+
+def test_forked_workers_do_not_share_the_position_in_an_objects_file(tmp_path):
+    with put(tmp_path / "a.bin", "".join(f"{n:4}" for n in range(1200))).open("rb", buffering=0) as file:
+
+        def get(index):
+            file.seek(4 * index)
+            time.sleep(0.0002)  # for the other worker to seek
+            return {"id": file.read(4).decode().strip()}
+
+        stream = sd.source(Table(get)).steps(10, global_batch_size=100, lanes=2)
+        assert ids_in(stream.loader(100, num_workers=2, multiprocessing_context="fork")) == ids_in(stream.loader(100))
+
+
+def test_a_generator_that_seeds_the_global_random_numbers_is_refused():
+    def drawn(numbers, shard):
+        (numbers := numbers or random.Random()).seed(shard)
+        return ({"n": numbers.random()} for _ in range(9))
+
+    assert len(read(partial(drawn, None), shards=range(4))) == 36
+    assert "random.Random(seed) of its own" in refusal(partial(drawn, random), shards=range(4))
+
+
+def test_a_shard_with_other_records_counts_as_new_in_a_continued_run(caplog):
+    rows = list(ROWS)
+    loader = sd.source(lambda shard: rows, shards=["c"]).loader(100)
+    next(iter(loader))
+    rows[5:] = reversed(rows[5:])
+    rest = sd.source(lambda shard: rows, shards=["c"]).epochs(1, global_batch_size=100)
+    assert Counter(ids_in(rest.continue_from(loader.state_dict()).loader(100))) == IDS
+    assert 'shard "c" changed' in caplog.text
 
 
 def test_a_continued_run_gives_what_is_left_and_another_version_refuses_the_state(make):
@@ -250,6 +295,14 @@ def test_a_reader_may_seek_on_disk_and_in_a_bucket_and_takes_attached_files(tmp_
     for root in (tmp_path, s3.upload(tmp_path)):
         options = {"reader": read_archive, "attach": {"n": f"{root}/scores"}, "storage_options": s3.options}
         assert read(f"{root}/data", **options) == [row | {"n": n} for n, row in enumerate(ROWS)] * 3
+
+
+@pytest.mark.parametrize("fault", ["cut", Reply(503)], ids=["cut", "busy"])
+def test_a_reader_never_sees_a_failed_request(folder, fault):
+    with FileServer(folder) as files, Proxy(files.url) as proxy:
+        source = sd.source(files.urls(proxy), reader=read_pairs)
+        proxy.script(fault, 2)
+        assert list(source) == ROWS and len(proxy.faults) == 2
 
 
 def test_a_cut_file_stops_the_run_even_if_the_reader_takes_that_for_its_end(tmp_path):

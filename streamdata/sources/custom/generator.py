@@ -5,8 +5,9 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,23 +15,37 @@ import numpy as np
 import xxhash
 
 from streamdata.sources.catalog import Catalog
+from streamdata.sources.custom.snapshots import not_repeatable
 from streamdata.sources.custom.yielded import Memory, Placed, YieldedFile
 from streamdata.sources.formats.base import DataFile, Need, Parcel
-from streamdata.support.errors import ConfigError
+from streamdata.support.errors import ConfigError, DataError
 from streamdata.support.redaction import redact
 from streamdata.support.threads import Prefetch
 from streamdata.support.user_code import name_of
 
 _ASSUMED_SHARD_BYTES = 1 << 44
+_RECORDS_SIDE_BY_SIDE = 256
 
 
 class _Shard(YieldedFile):
-    def __init__(self, call: partial[Any], shown: str, memory: Memory) -> None:
+    def __init__(self, call: partial[Any], shown: str, memory: Memory, *, first: bool) -> None:
         super().__init__(shown, name_of(call.func), memory)
         self._call = call
-        if memory.first_record is None:
+        if not memory:
             self.try_out()
-        self.signature = memory.first_record or 0
+        if first:
+            self._try_side_by_side()
+        self.signature = memory[0] if memory else 0
+
+    def _try_side_by_side(self) -> None:
+        """Calls that share something, as after `random.seed(shard)`, would give records that depend on timing."""
+        with closing(self._snapshots(self._call)) as left, closing(self._snapshots(self._call)) as right:
+            alike = []
+            with suppress(DataError):  # a fault in a later record waits for its turn
+                for taken, again in islice(zip(left, right, strict=False), _RECORDS_SIDE_BY_SIDE):
+                    alike.append(taken.digest == again.digest)
+        if not all(alike):
+            raise not_repeatable(f"{self._shown}, record {alike.index(False) + 1}", self._code)
 
     def read(self, unit: int, need: Need) -> Iterator[Parcel]:
         """On a thread of its own: lanes move between threads, which a connection such as SQLite's does not allow."""
@@ -50,7 +65,8 @@ class GeneratorCatalog(Catalog):
     def __init__(self, generate: Callable[..., Any], shards: list[Any] | None) -> None:
         self._generate, self._arguments = generate, [()] if shards is None else [(shard,) for shard in shards]
         self._names = ["the records"] if shards is None else [_name(*numbered) for numbered in enumerate(shards)]
-        self._memories: defaultdict[int, Memory] = defaultdict(Memory)
+        self._memories: defaultdict[int, Memory] = defaultdict(list)
+        self._tried_out = False
         self.sizes, self.maker = np.ones(len(self._names), dtype=np.int64), name_of(generate)
         name, times = Counter(self._names).most_common(1)[0]
         if times > 1:
@@ -67,7 +83,10 @@ class GeneratorCatalog(Catalog):
             pass
 
     def open(self, part: int) -> DataFile:
-        return _Shard(partial(self._generate, *self._arguments[part]), self.show(part), self._memories[part])
+        call = partial(self._generate, *self._arguments[part])
+        shard = _Shard(call, self.show(part), self._memories[part], first=not self._tried_out)
+        self._tried_out = True
+        return shard
 
     def show(self, part: int) -> str:
         arguments = self._arguments[part]
@@ -82,7 +101,7 @@ class GeneratorCatalog(Catalog):
 
     def identity(self) -> str:
         names = xxhash.xxh64_hexdigest("\n".join(self._names).encode())
-        return f"{len(self._names)} shard(s) of {self.maker}, names {names}, first record {self.open(0).signature:08x}"
+        return f"{len(self._names)} shard(s) of {self.maker}, names {names}, first records {self.open(0).signature:08x}"
 
 
 def _name(number: int, shard: Any) -> str:

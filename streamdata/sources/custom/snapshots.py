@@ -46,8 +46,8 @@ def failure(place: str, code: str, error: Exception) -> DataError:
 def not_repeatable(place: str, code: str) -> DataError:
     return DataError(
         f"{place}: {code} gave other records when it was read again. Lanes, epochs and resumes all read again, so it "
-        "must give the same records in the same order each time. Seed or remove what is random in it, sort what has "
-        "no order, and leave its data unchanged while it runs."
+        "must give the same records in the same order each time, also while other calls run beside it. Draw from a "
+        "random.Random(seed) of its own and not the global one, sort what has no order, and leave its data unchanged."
     )
 
 

@@ -1,10 +1,8 @@
 """A shard or a file whose records the user's function yields, one after another."""
 
 from abc import abstractmethod
-from array import array
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,12 +19,7 @@ _PARCEL_RECORDS = 256
 Placed = tuple[int, int, int, Snapshot]  # its start, size and the unit's total, as a parcel has them
 
 
-@dataclass
-class Memory:
-    """What a part has given in this process. It outlives the opened part, and takes four bytes a parcel."""
-
-    first_record: int | None = None
-    parcels: "array[int]" = field(default_factory=lambda: array("I"))
+Memory = list[int]  # a digest of each parcel that a part has given in this process; it outlives the opened part
 
 
 class YieldedFile(DataFile):
@@ -74,10 +67,7 @@ class YieldedFile(DataFile):
             if given is None or isinstance(given, Mapping | str | bytes):
                 raise TypeError(f"it must yield records, and it returned {type(given).__name__}")
             for value in (records := iter(given)):
-                taken = snapshot(value)
-                if number == 1 and self._memory.first_record is None:
-                    self._memory.first_record = taken.digest
-                yield taken
+                yield snapshot(value)
                 number += 1
         except Exception as error:
             raise failure(f"{self._shown}, record {number}", self._code, error) from error
@@ -87,9 +77,9 @@ class YieldedFile(DataFile):
 
     def _compare(self, number: int, before: int, group: list[Placed]) -> None:
         digest = xxhash.xxh32_intdigest(np.array([placed[3].digest for placed in group], dtype="<u4").tobytes())
-        known = self._memory.parcels
+        known = self._memory
         if number >= len(known):
-            known[number : number + 1] = array("I", [digest])  # not appended, as another lane may be doing the same
+            known[number : number + 1] = [digest]  # not appended, as another lane may be doing the same
         elif known[number] != digest:
             group.clear()
             raise not_repeatable(f"{self._shown}, at or after record {before + 1}", self._code)
