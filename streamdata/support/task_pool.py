@@ -5,13 +5,15 @@ import os
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from streamdata.support.errors import ConfigError
-from streamdata.support.job_store import job_key, job_store
+from streamdata.support.job_claims import Claim
+from streamdata.support.job_store import job_store
 from streamdata.support.log import Notices, Progress, hold_warnings, launched_as
 from streamdata.support.processes import portable, settle_in
 from streamdata.support.threads import Flag, available_cores
@@ -22,7 +24,6 @@ R = TypeVar("R")
 Work = Callable[[T, Callable[[float], None], Flag], R]  # a task, where to report how much of it is done, when to stop
 
 _TICK_SECONDS = 0.1
-_VALUE_BYTES = 4 << 20  # torch's store drops a client that sets more than 8 MiB
 _SILENCE_SECONDS = 120  # after which another rank's task is taken over
 
 
@@ -57,49 +58,28 @@ class _Board(Generic[R]):
     """Who does which task. Nothing here waits for a rank that has not asked."""
 
     def __init__(self, name: str, count: int) -> None:
-        self._store, self._name = job_store(), job_key(name)
-        rank, world_size = launched_as()
+        store, (rank, world_size) = job_store(), launched_as()
+        self.claims = [Claim(store, f"{name}/{number}", _SILENCE_SECONDS) for number in range(count)]
         first = rank * count // world_size
-        self.open: list[int] = [*range(first, count), *range(first)]
-        self._others: dict[int, tuple[int, float]] = {}  # each task's last sign of life, and when it was seen
+        self._untried, self._with_others = deque([*range(first, count), *range(first)]), deque[int]()
         self.results: dict[int, R | Exception] = {}
 
-    def claim(self) -> int | None:
-        while self.open:
-            number = self.open.pop(0)
-            if self._store is None or self._store.add(f"{self._name}/{number}/claims", 1) == 1:
+    def take(self) -> int | None:
+        """A task for this rank, if one is free. Of those that others have, only the first is watched."""
+        while self._untried:
+            if self.claims[number := self._untried.popleft()].take():
                 return number
-            self._others[number] = (-1, time.monotonic())
-        # Only the first of the others' tasks is watched.
-        silent = [
-            n for n, (life, seen) in self._others.items() if life >= 0 and time.monotonic() - seen > _SILENCE_SECONDS
-        ]
-        return silent[0] if silent else None
-
-    def working_on(self, number: int) -> None:
-        self._others.pop(number, None)
-        if self._store is not None:
-            self._store.add(f"{self._name}/{number}/life", 1)
+            self._with_others.append(number)
+        return self._with_others.popleft() if self._with_others and self.claims[self._with_others[0]].take() else None
 
     def finish(self, number: int, result: R | Exception) -> None:
         self.results[number] = result
-        if self._store is not None:
-            data, own = pickle.dumps(result), f"{self._name}/{number}/from-{launched_as()[0]}"
-            keys = {f"{own}/{start}": start for start in range(0, len(data), _VALUE_BYTES)}
-            for key, start in keys.items():
-                self._store.set(key, data[start : start + _VALUE_BYTES])
-            self._store.set(f"{self._name}/{number}", pickle.dumps(list(keys)))
+        self.claims[number].publish(pickle.dumps(result))
 
     def collect(self) -> None:
         """The results of others, up to the first that is not there."""
-        for number, (life, _) in list(self._others.items()):
-            if not self._store.check([f"{self._name}/{number}"]):
-                if (now := self._store.add(f"{self._name}/{number}/life", 0)) != life:
-                    self._others[number] = (now, time.monotonic())
-                break
-            keys = pickle.loads(self._store.get(f"{self._name}/{number}"))
-            self.results[number] = pickle.loads(b"".join(map(self._store.get, keys)))
-            del self._others[number]
+        while self._with_others and (result := self.claims[self._with_others[0]].result()) is not None:
+            self.results[self._with_others.popleft()] = pickle.loads(result)
 
 
 def spread(name: str, work: Work[T, R], tasks: Sequence[T], progress: Progress, *, heavy: bool = True) -> list[R]:
@@ -118,8 +98,7 @@ def spread(name: str, work: Work[T, R], tasks: Sequence[T], progress: Progress, 
     with pool:
         try:
             while len(board.results) < len(tasks):
-                while len(running) < cores and (number := board.claim()) is not None:
-                    board.working_on(number)
+                while len(running) < cores and (number := board.take()) is not None:
                     running[pool.submit(do, number)] = number
                 time.sleep(0 if running else _TICK_SECONDS)
                 for future in futures.wait(running, _TICK_SECONDS, futures.FIRST_COMPLETED).done:
@@ -128,7 +107,7 @@ def spread(name: str, work: Work[T, R], tasks: Sequence[T], progress: Progress, 
                     for warning in warnings:
                         notices.warn(warning)
                 for number in running.values():
-                    board.working_on(number)
+                    board.claims[number].keep_alive()
                 board.collect()
                 if failure := next((one for one in board.results.values() if isinstance(one, Exception)), None):
                     raise failure

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 import streamdata as sd
 from streamdata.sources import job_listing
+from streamdata.support import job_claims
 
 settings = json.loads(sys.argv[1])
 folder, rank, found = Path(settings["folder"]), int(os.environ["RANK"]), {}
 attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-job_listing._PART_BYTES = 40  # as if the listings were large
+job_claims.PART_BYTES = 40  # as if the listings were large
 
 
 def count(name, data=None):
