@@ -18,7 +18,7 @@ from streamdata.runtime.loading.iteration import StreamIterator, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
 from streamdata.runtime.loading.prefetch import LoaderKeywords, LoaderOptions
 from streamdata.runtime.program.length import Epochs, Tail
-from streamdata.sources.keywords import SourceKeywords
+from streamdata.sources.options import ReadingKeywords
 from streamdata.support.errors import ConfigError
 from streamdata.support.log import launched_as
 
@@ -184,7 +184,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if is_tensor(value) else value
 
 
-def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:
+def source(data: Any, *, tokenizer: Any = None, **options: Unpack[ReadingKeywords]) -> Stream:
     """A stream of records. Files are listed now, and none is read until the stream is iterated.
 
     Args:
@@ -213,7 +213,7 @@ def source(data: Any, **options: Unpack[SourceKeywords]) -> Stream:
 
         arithmetic = sd.source(sums, shards=range(8), version="1")
     """
-    stream = Stream._from_source(data, options)
+    stream = Stream._from_source(data, {**options, "tokenizer": tokenizer})
     stream._run.prepare()
     return stream
 

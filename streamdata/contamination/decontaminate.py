@@ -11,7 +11,7 @@ from streamdata.contamination.texts import searched_texts
 from streamdata.core.chunks import Records
 from streamdata.core.cursor import Scope
 from streamdata.core.stage import PerItem, Stage
-from streamdata.sources.keywords import ReadingKeywords
+from streamdata.sources.options import ReadingKeywords
 from streamdata.transforms.records.columns import with_column
 from streamdata.transforms.registry import transform
 
