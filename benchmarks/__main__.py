@@ -1,14 +1,13 @@
 """Measure streamdata beside its peers on two cores, and write the figures into the README and docs/performance.md.
 
 Inputs are made once and kept in benchmarks/data, or in the folder that STREAMDATA_BENCH_DATA names; they take about
-6 GB. Close other programs first.
+7 GB. Close other programs first.
 """
 
 import argparse
 import math
 import signal
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import environment
@@ -56,8 +55,8 @@ def measure(options: argparse.Namespace, results: Results) -> list[str]:
         print("\n".join(f"{name:16}{case.expected_s:4.0f} s" for name, case in cases.items()))
         print(f"About {sum(case.expected_s for case in cases.values()) / 60:.1f} minutes in all.")
         return []
-    with ExitStack() as servers:
-        bench = Bench(options.corpus, options.scale, servers)
+    bench = Bench(options.corpus, options.scale)
+    with bench.servers:
         if options.prepare:
             return runner.prepare(cases, bench)
         if options.once:

@@ -39,8 +39,9 @@ def warmed(folder: Path) -> Path:
 
 
 class Bench:
-    def __init__(self, corpus: Path | None, scale: float, servers: ExitStack) -> None:
-        self.scale, self._servers = scale, servers
+    def __init__(self, corpus: Path | None, scale: float) -> None:
+        self.scale = scale
+        self.servers = ExitStack()  # closed after each case, so that none takes time from the next
         self.corpus = Corpus(corpus.resolve() if corpus else made(DATA / "corpus", debian.build))
         self.corpus.check()
 
@@ -64,4 +65,4 @@ class Bench:
 
     def start_s3(self) -> int:
         """Gives the port of a server that holds the repeated corpus as JSONL."""
-        return self._servers.enter_context(s3.server(warmed(self.made("minio", s3.fill, self.repeated()))))
+        return self.servers.enter_context(s3.server(warmed(self.made("minio", s3.fill, self.repeated()))))

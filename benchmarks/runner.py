@@ -42,7 +42,8 @@ def run(cases: dict[str, Case], bench: Bench, results: Results, minutes: float) 
             print("  left out: it would not end in time", flush=True)
             failed.append(name)
             continue
-        outcome = _attempt(partial(_in_turns, case, bench))
+        with bench.servers:
+            outcome = _attempt(partial(_in_turns, case, bench))
         results.record(name, origin | {"case_s": time.time() - began} | outcome)
         if "error" in outcome:
             print(f"  {summary(outcome)}", flush=True)

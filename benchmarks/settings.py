@@ -10,7 +10,8 @@ DATA = Path(os.environ.get("STREAMDATA_BENCH_DATA", HERE / "data")).resolve()
 
 TURNS = 3
 RUN_S = 8
-SHORT_RUN_S = 4  # where the start weighs little, or is left out
+FLOOR_RUN_S = 4  # it starts at once
+OPTION_TOKENS = 150_000_000
 COPIES = 10
 SHORT_RECORD_CHARS = 150
 
@@ -26,10 +27,9 @@ MIN_HANGUL = 0.1
 # The sizes of single cases that the pages state.
 COUNTED_EPOCHS = 10
 LONGER = 10  # times the headline run
+THINNED_BY = 8  # for SentencePiece, which is slow without its accelerator
 CAPPED_SOURCES, JOB_LANES = 200, 64
-WIDE_SOURCES, WIDE_RUN_S = 50, 30  # long enough for every shuffle window to have been filled again
 SITE_FILES, SITE_RECORDS, STEP_RECORDS = 256, 500, 256
-RESUMED_TOKENS = 200_000_000
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,6 +1,7 @@
 """The figures in the README and the manual are the benchmark's own."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from benchmarks.settings import BenchmarkError
 ROOT = Path(__file__).parents[1]
 MACHINE = {"cores": 2, "cpu": "some", "memory_gb": 8, "versions": {}}
 CORPUS = {"identity": "a", "files": 1, "mb": 1}
-BENCH = SimpleNamespace(scale=1, scaled=int)
+BENCH = SimpleNamespace(scale=1, scaled=int, servers=ExitStack())
 
 
 @pytest.mark.parametrize("page", documents.PAGES)
@@ -67,7 +68,7 @@ def test_contenders_take_turns_and_a_failure_loses_only_its_own_figure(tmp_path)
 
     blocks = tables.blocks(Results(results.path))
     assert "| Long records | 20.0 | 6.0 |" in blocks["headline"]
-    assert "| Long records | 20.0 (10.0 to 60.0) | 6.0 (5.0 to 7.0) |" in blocks["throughput"]
+    assert "| Long records | 20.0 (10.0-60.0) | 6.0 (5.0-7.0) | 3.33 | not measured |" in blocks["throughput"]
     assert "metadata | not measured | not measured |" in blocks["headline"]
     assert "| Token shards | 2.0 |  | not measured |" in blocks["headline"]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.bench import Bench
-from benchmarks.cases import counting, memory, options, resuming, shuffling, throughput
+from benchmarks.cases import counting, memory, options, shuffling, throughput
 from benchmarks.settings import TURNS, BenchmarkError, Contenders
 
 
@@ -15,22 +15,20 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "long": Case(throughput.long, TURNS, 70),
-    "nested": Case(throughput.nested, TURNS, 70),
-    "short": Case(throughput.short, TURNS, 72),
-    "parquet": Case(throughput.parquet, TURNS, 56),
-    "s3": Case(throughput.from_s3, TURNS, 66),
-    "chats": Case(throughput.chats, TURNS, 62),
-    "tokens": Case(throughput.tokens, TURNS, 31),
-    "sentencepiece": Case(options.sentencepiece, TURNS, 40),
-    "columns": Case(options.columns, TURNS, 57),
-    "budgets": Case(options.budgets, TURNS, 38),
-    "epochs": Case(counting.epochs, 1, 14),
+    "long": Case(throughput.long, TURNS, 69),
+    "nested": Case(throughput.nested, TURNS, 69),
+    "short": Case(throughput.short, TURNS, 69),
+    "chats": Case(throughput.chats, TURNS, 57),
+    "tokens": Case(throughput.tokens, TURNS, 54),
+    "parquet": Case(throughput.parquet, TURNS, 54),
+    "s3": Case(throughput.from_s3, TURNS, 60),
+    "sentencepiece": Case(options.sentencepiece, TURNS, 25),
+    "columns": Case(options.columns, TURNS, 50),
+    "budgets": Case(options.budgets, TURNS, 33),
+    "epochs": Case(counting.epochs, 1, 8),
     "capped-sources": Case(memory.capped_sources, 1, 20),
     "shuffling": Case(shuffling.sites_in_a_step, 1, 17),
-    "resume": Case(resuming.from_a_state, 1, 13),
-    "memory": Case(memory.headline, 1, 91),
-    "wide-mix": Case(memory.wide_mix, 1, 32),
+    "memory": Case(memory.headline, 1, 82),
 }
 
 

@@ -1,46 +1,42 @@
-"""What an option costs or gains: the same run with it and without."""
+"""What an option costs or gains: the same tokens with it and without.
 
-from functools import partial
+These runs go to their end. Stopped by the clock, two of them could differ by a whole refill of the shuffle window.
+"""
+
 from pathlib import Path
 from typing import Any
 
 import streamdata as sd
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, warmed
 from benchmarks.cases import workloads
-from benchmarks.cases.pipeline import batches, documents, filtered, records
+from benchmarks.cases.pipeline import batches, documents, filtered
 from benchmarks.inputs import derived, tokenizer_files
 from benchmarks.measuring.timing import ours
-from benchmarks.settings import SHORT_RUN_S, Contenders
+from benchmarks.settings import BATCH_SIZE, LENGTH, OPTION_TOKENS, THINNED_BY, Contenders
 
-BUDGET_TOKENS = 200_000_000
-SMALL_SHARE, SMALL_CAP = 0.5, 1.5  # without the cap, the small input would make about two passes
-
-_running = partial(ours, running=True)
+SMALL_SHARE, SMALL_CAP = 0.5, 1  # without the cap, the small input would make over one and a half passes
 
 
 def columns(bench: Bench) -> Contenders:
     work, scores = workloads.long(bench), bench.repeated(derived.scores).root / "jsonl"
+    steps = bench.steps(OPTION_TOKENS)
 
     def attached() -> sd.Loader:
         """The filter drops nothing. It is there so that the scores must be read."""
         inputs = {name: filtered(work, name, attach={"quality": scores / name}) for name in work.corpus.sources}
         kept = {name: scored.filter(field="quality.attributes.score.0.2", ge=0) for name, scored in inputs.items()}
-        return batches(sd.interleave(kept).shuffle().tokenize(work.tokenizer.folder))
+        return batches(sd.interleave(kept).shuffle().tokenize(work.tokenizer.folder), steps)
 
-    seconds = SHORT_RUN_S * bench.scale
     return {
-        "plain": _running(lambda: batches(documents(work)), seconds),
-        "keep": _running(lambda: batches(documents(work, keep=["id"])), seconds),
-        "attach": _running(attached, seconds),
+        "plain": ours(lambda: batches(documents(work), steps)),
+        "keep": ours(lambda: batches(documents(work, keep=["id"]), steps)),
+        "attach": ours(attached),
     }
 
 
 def budgets(bench: Bench) -> Contenders:
-    """The inputs are copies of one text, so that other shares do not make the tokens cheaper or dearer.
-
-    A cap is spread over the length of the run, so these runs go to their end.
-    """
-    work, steps = workloads.long(bench), bench.steps(BUDGET_TOKENS)
+    """The inputs are copies of one text, so that other shares do not make the tokens cheaper or dearer."""
+    work, steps = workloads.long(bench), bench.steps(OPTION_TOKENS)
     root = Path(work.folder("*"))
     patterns = {"small": "00-*.jsonl", "early": "0[1-4]-*.jsonl", "late": "0[5-8]-*.jsonl"}
     rest = 1 - SMALL_SHARE
@@ -52,16 +48,18 @@ def budgets(bench: Bench) -> Contenders:
         return batches(sd.interleave(inputs, by="tokens", **options).shuffle().tokenize(work.tokenizer.folder), steps)
 
     return {
-        "plain": _running(lambda: build(weights=fixed)),
-        "capped": _running(lambda: build(weights=moving, ramp=True, max_passes={"small": SMALL_CAP * bench.scale})),
+        "plain": ours(lambda: build(weights=fixed)),
+        "capped": ours(lambda: build(weights=moving, ramp=True, max_passes={"small": SMALL_CAP * bench.scale})),
     }
 
 
 def sentencepiece(bench: Bench) -> Contenders:
-    work = workloads.long(bench)
+    """One pass in one lane, over text that is all new to the accelerator's word cache."""
     model = bench.made("sentencepiece", tokenizer_files.train_sentencepiece, bench.corpus) / "bpe.model"
-    seconds = SHORT_RUN_S * bench.scale
-    return {
-        "accelerated": _running(lambda: batches(records(work).tokenize(model)), seconds),
-        "plain": _running(lambda: batches(records(work).tokenize(model, accelerate=False)), seconds),
-    }
+    every = round(THINNED_BY / bench.scale)
+    folder = warmed(bench.made(f"one-in-{every}", derived.thinned, bench.corpus, every)) / "jsonl"
+
+    def build(accelerate: bool) -> sd.Loader:
+        return sd.source(folder / "*/*.jsonl").tokenize(model, accelerate=accelerate).pack(LENGTH).loader(BATCH_SIZE)
+
+    return {"accelerated": ours(lambda: build(True)), "plain": ours(lambda: build(False))}

@@ -18,14 +18,11 @@ def filtered(work: Workload, name: str, **options: Any) -> sd.Stream:
     return source(work, name, **options).filter(min_chars=MIN_CHARS, **script)
 
 
-def records(work: Workload) -> sd.Stream:
-    return sd.interleave({name: filtered(work, name) for name in work.corpus.sources}).shuffle()
-
-
 def documents(work: Workload, **options: Any) -> sd.Stream:
-    return records(work).tokenize(work.tokenizer.folder, **options)
+    mix = sd.interleave({name: filtered(work, name) for name in work.corpus.sources})
+    return mix.shuffle().tokenize(work.tokenizer.folder, **options)
 
 
-def batches(stream: sd.Stream, steps: int = ENDLESS, workers: int = CORES, **packing: Any) -> sd.Loader:
+def batches(stream: sd.Stream, steps: int = ENDLESS, **packing: Any) -> sd.Loader:
     rows = stream.pack(LENGTH, **packing).steps(steps, global_batch_size=BATCH_SIZE, lanes=LANES)
-    return rows.loader(BATCH_SIZE, num_workers=workers)
+    return rows.loader(BATCH_SIZE, num_workers=CORES)

@@ -8,7 +8,7 @@ from benchmarks.cases.workloads import Workload
 from benchmarks.inputs import token_shards
 from benchmarks.measuring.timing import ours, peer
 from benchmarks.peers import floor, hf_datasets, litdata_shards
-from benchmarks.settings import RUN_S, SHORT_RUN_S, Contenders
+from benchmarks.settings import FLOOR_RUN_S, RUN_S, Contenders
 
 
 def _against_datasets(bench: Bench, work: Workload, at_once: int = hf_datasets.RECORDS_AT_ONCE) -> Contenders:
@@ -19,7 +19,7 @@ def _against_datasets(bench: Bench, work: Workload, at_once: int = hf_datasets.R
 
 
 def _against_both(bench: Bench, work: Workload, at_once: int = hf_datasets.RECORDS_AT_ONCE) -> Contenders:
-    bare = peer(lambda: floor.token_counts(work), SHORT_RUN_S * bench.scale, size=int)
+    bare = peer(lambda: floor.token_counts(work), FLOOR_RUN_S * bench.scale, size=int)
     return _against_datasets(bench, work, at_once) | {"floor": bare}
 
 
@@ -63,5 +63,5 @@ def tokens(bench: Bench) -> Contenders:
     def build() -> sd.Loader:
         return batches(sd.source(plain / "*.npy", format="tokens", tokenizer=work.tokenizer.folder).shuffle())
 
-    seconds = SHORT_RUN_S * bench.scale
+    seconds = RUN_S * bench.scale
     return {"streamdata": ours(build, seconds), "litdata": peer(lambda: litdata_shards.batches(converted), seconds)}

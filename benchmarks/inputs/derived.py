@@ -3,7 +3,7 @@
 import random
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, cycle, pairwise
+from itertools import chain, cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,11 @@ def repeated(out: Path, corpus: Corpus, copies: int) -> None:
 def _rewrite(out: Path, corpus: Corpus, change: Callable[[Record], Iterable[Record]]) -> None:
     for file in corpus.files():
         write_jsonl(out / file.relative_to(corpus.root), chain.from_iterable(map(change, records(file))))
+
+
+def thinned(out: Path, corpus: Corpus, every: int) -> None:
+    for file in corpus.files():
+        write_jsonl(out / file.relative_to(corpus.root), islice(records(file), 0, None, every))
 
 
 def short_records(out: Path, corpus: Corpus) -> None:

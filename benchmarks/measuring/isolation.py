@@ -1,6 +1,7 @@
 """Each run is a fork of a parent that has only imported, so that its word caches are cold."""
 
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -25,11 +26,20 @@ def isolated(work: Callable[[], T], timeout_s: float = TIMEOUT_S) -> T:
     return _run(work, timeout_s, lambda _: None)
 
 
-def with_memory(work: Callable[[], Figures], timeout_s: float = TIMEOUT_S) -> Figures:
-    """Adds the peak PSS of the run and its workers, in MB above what they held after the imports."""
-    samples: list[int] = []
-    figures = _run(work, timeout_s, lambda pid: samples.append(_pss(pid)))
-    return figures | {"peak_mb": (max(samples) - samples[0]) / 1e6}
+def with_memory(work: Callable[[], Figures], timeout_s: float = TIMEOUT_S, early_s: float | None = None) -> Figures:
+    """Adds the peak PSS of the run and its workers, in MB above what they held after the imports.
+
+    With `early_s`, it also adds the peak up to that many seconds after the set-up.
+    """
+    samples: list[tuple[float, int]] = []
+    figures = _run(work, timeout_s, lambda pid: samples.append((time.monotonic(), _pss(pid))))
+    began, imports = samples[0]
+
+    def peak_mb(until_s: float) -> float:
+        return (max(pss for moment, pss in samples if moment - began <= until_s) - imports) / 1e6
+
+    early = {} if early_s is None else {"early_peak_mb": peak_mb(figures["setup_s"] + early_s)}
+    return figures | early | {"peak_mb": peak_mb(math.inf)}
 
 
 def _pss(pid: int) -> int:

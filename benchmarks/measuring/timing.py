@@ -24,13 +24,10 @@ def tokens_in(batch: Any) -> int:
     return int(batch["input_ids"].numel())
 
 
-def timed(
-    build: Build, seconds: float = math.inf, size: Callable[[Any], int] = tokens_in, running: bool = False
-) -> Figures:
-    """Up to the first batch after `seconds`. `build` is the set-up: it lists files and loads the tokenizer.
+def timed(build: Build, seconds: float = math.inf, size: Callable[[Any], int] = tokens_in) -> Figures:
+    """Up to the first batch after `seconds`, or to the end. `build` is the set-up, which is not part of the rate.
 
-    With `running`, the seconds and the rate leave out the wait for the first batch, which would hide a part of the
-    difference between two short runs. `cpu_ns` is the CPU time for each token, over all processes.
+    `cpu_ns` is the CPU time for each token, over all processes.
     """
     began = perf_counter()
     loader = build()
@@ -41,12 +38,12 @@ def timed(
         tokens, last = tokens + size(batch), perf_counter()
         if first is None:
             first = last
-        elif last - (first if running else started) >= seconds:
+        elif last - started >= seconds:
             break
     if first in {None, last} or last - started < seconds < math.inf:
         raise BenchmarkError(f"the batches ended after {last - started:.1f} s")
     return {
-        "rate": tokens / (last - (first if running else started)),
+        "rate": tokens / (last - started),
         "cpu_ns": (_cpu_s() - cpu_s) / tokens * 1e9,
         "tokens": tokens,
         "setup_s": started - began,
@@ -55,11 +52,19 @@ def timed(
 
 
 def _cpu_s() -> float:
+    return _over_processes(lambda process: sum(process.cpu_times()[:4]))  # user and system, its own and its children's
+
+
+def bytes_read() -> float:
+    return _over_processes(lambda process: process.io_counters().read_chars)
+
+
+def _over_processes(used: Callable[[psutil.Process], float]) -> float:
+    """Linux adds what a child has used to its parent's account once it has ended."""
     run, total = psutil.Process(), 0.0
     for process in (run, *run.children(recursive=True)):
         with suppress(psutil.Error):
-            times = process.cpu_times()
-            total += times.user + times.system + times.children_user + times.children_system
+            total += used(process)
     return total
 
 
@@ -68,7 +73,7 @@ def peer(build: Build, seconds: float, size: Callable[[Any], int] = tokens_in) -
     return lambda: isolated(lambda: timed(build, seconds, size))
 
 
-def ours(build: Build, seconds: float = math.inf, *, running: bool = False) -> Callable[[], Figures]:
+def ours(build: Build, seconds: float = math.inf) -> Callable[[], Figures]:
     """The same with a digest of the first batches, to show that a setting changes no row."""
 
     def run() -> Figures:
@@ -81,15 +86,15 @@ def ours(build: Build, seconds: float = math.inf, *, running: bool = False) -> C
                 digest.update(batch["input_ids"].contiguous().numpy())
             return tokens_in(batch)
 
-        figures = timed(build, seconds, size, running)
+        figures = timed(build, seconds, size)
         return figures | ({"digest": digest.hexdigest()} if batches >= DIGESTED_BATCHES else {})
 
     return lambda: isolated(run)
 
 
-def first_batch(build: Build) -> tuple[float, Any]:
-    """The seconds that it takes, with set-up, and the batch."""
+def seconds_to_first_batch(build: Build) -> float:
+    """With set-up."""
     began = perf_counter()
     _left_open.append(batches := iter(build()))
-    batch = next(batches)
-    return perf_counter() - began, batch
+    next(batches)
+    return perf_counter() - began

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks import settings
 from benchmarks.reporting.results import NotMeasuredError, Results
-from benchmarks.settings import RUN_S, SHORT_RUN_S, TURNS
+from benchmarks.settings import FLOOR_RUN_S, RUN_S, TURNS
 
 MISSING = "not measured"
 CONTENDERS = {"streamdata": "streamdata", "datasets": "`datasets`", "litdata": "LitData", "floor": "The floor"}
@@ -19,7 +19,7 @@ CONTESTS = {
     "tokens": ("Token shards", ("litdata",)),
 }
 HEADLINE = "long", "nested", "short", "chats", "tokens"
-LAYOUTS = {"jsonl": "JSONL", "parquet": "Parquet", "zstd": "JSONL compressed with zstd"}
+LAYOUTS = {"jsonl": "JSONL", "parquet": "Parquet", "zstd": "JSONL in zstd"}
 SECONDS, MEGABYTES = "{:.1f} s", "{:,.0f} MB"
 
 
@@ -47,124 +47,106 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _contests(results: Results, cases: Iterable[str], contenders: Sequence[str], cell: Callable[..., str]) -> str:
-    rows = []
-    for case in cases:
-        title, peers = CONTESTS[case]
-        rows.append(
-            [title, *(cell(results, case, name) if name in {"streamdata", *peers} else "" for name in contenders)]
-        )
-    return _table(["Data", *(CONTENDERS[name] for name in contenders)], rows)
+def _ratio(results: Results, case: str, contender: str, other: str, form: str) -> str:
+    return _or_missing(lambda: form.format(results.ratio(case, contender, other)))
 
 
 def _headline(results: Results) -> str:
+    rows = []
+    for case in HEADLINE:
+        title, peers = CONTESTS[case]
+        rates = (_rate(results, case, name) if name in peers else "" for name in ("datasets", "litdata"))
+        rows.append([title, _rate(results, case, "streamdata"), *rates])
     return (
         f"Millions of tokens a second, shuffled and packed, on {settings.CORES} cores. Each figure is the median of "
         f"{TURNS} runs. `datasets` is tuned, and has\nthe same fast tokenizer.\n\n"
-        + _contests(results, HEADLINE, ("streamdata", "datasets", "litdata"), _rate)
+        + _table(["Data", *(CONTENDERS[name] for name in ("streamdata", "datasets", "litdata"))], rows)
     )
 
 
 def _rate_and_range(results: Results, case: str, contender: str) -> str:
     if not (rates := [run["rate"] for run in results.runs(case, contender)]):
         return MISSING
-    return f"{_rate(results, case, contender)} ({millions(min(rates))} to {millions(max(rates))})"
+    return f"{_rate(results, case, contender)} ({millions(min(rates))}-{millions(max(rates))})"
+
+
+def _throughput(results: Results) -> str:
+    rows = []
+    for case, (title, (peer, *floor)) in CONTESTS.items():
+        rates = (_rate_and_range(results, case, name) for name in ("streamdata", peer))
+        share = _ratio(results, case, "streamdata", "floor", "{:.0%}") if floor else ""
+        rows.append([title, *rates, _ratio(results, case, "streamdata", peer, "{:.2f}"), share])
+    return _table(["Data", "streamdata", "Peer", "Ratio", "Of the floor"], rows)
 
 
 def _options(results: Results) -> str:
-    def row(title: str, case: str, contender: str, form: str = "{:.0%}") -> list[str]:
-        ratio = _or_missing(lambda: form.format(results.ratio(case, contender, "plain")))
-        return [title, *(_rate(results, case, name) for name in (contender, "plain")), ratio]
+    def row(title: str, case: str, contender: str) -> list[str]:
+        rates = (_rate(results, case, name) for name in (contender, "plain"))
+        return [title, *rates, _ratio(results, case, contender, "plain", "{:.2f}")]
 
     rows = [
         row("`keep` of one column", "columns", "keep"),
-        row("`attach` of one file of scores, and a filter on them", "columns", "attach"),
-        row("`max_passes` and `ramp=True` in a weighted mix", "budgets", "capped"),
-        row("The accelerator of a BPE SentencePiece `.model`", "sentencepiece", "accelerated", "{:.1f} times"),
+        row("`attach` of scores, and a filter on them", "columns", "attach"),
+        row("`max_passes` and `ramp` in a weighted mix", "budgets", "capped"),
+        row("The accelerator of a BPE SentencePiece `.model`, in one lane", "sentencepiece", "accelerated"),
     ]
-    return _table(["Option", "With it", "Without it", "Ratio"], rows)
+    return _table(["Option", "With", "Without", "Ratio"], rows)
 
 
 def _starting(results: Results) -> str:
-    def seconds(case: str, key: str, contender: str = "streamdata") -> str:
-        return _figure(results, case, contender, key, SECONDS)
+    def start(case: str, contender: str) -> str:
+        return SECONDS.format(sum(results.median(case, contender, key) for key in ("setup_s", "first_batch_s")))
 
-    def counting() -> str:
-        passes = results.ratio("epochs", "many", "one", "total_s")
-        return f"{seconds('epochs', 'total_s', 'many')}, the time of {passes:.1f} passes"
+    def peak(case: str, contender: str, key: str = "peak_mb") -> str:
+        return _figure(results, case, contender, key, MEGABYTES)
 
-    def first_pass() -> str:
-        tokens = results.median("epochs", "one", "epoch_tokens")
-        return f"{seconds('epochs', 'total_s', 'one')} for {tokens / 1e6:.0f} million tokens"
+    def capped(title: str, contender: str) -> list[str]:
+        seconds = _figure(results, "capped-sources", contender, "start_s", SECONDS)
+        return [
+            f"{settings.CAPPED_SOURCES} capped sources starting on {title}",
+            seconds,
+            peak("capped-sources", contender),
+        ]
 
-    resumed = f"{settings.RESUMED_TOKENS // 10**6} million tokens into a run"
+    headline_start = _or_missing(lambda: start("long", "streamdata"))
     rows = [
-        ["Set-up, for long records", seconds("long", "setup_s")],
-        ["The first batch after that", seconds("long", "first_batch_s")],
-        [f"A resume {resumed}, with set-up and the first batch", seconds("resume", "resume_s")],
-        ["The same by `continue_from`, with another seed and row length", seconds("resume", "continue_s")],
-        ["The size of that state", _figure(results, "resume", "streamdata", "state_kb", "{:.0f} KB")],
-        ["Counting for `epochs(1)`, which is one pass", _or_missing(first_pass)],
-        [f"Counting for `epochs({settings.COUNTED_EPOCHS})`", _or_missing(counting)],
+        [f"Long records, for {RUN_S} s", headline_start, peak("memory", "streamdata", "early_peak_mb")],
+        [f"The same for {settings.LONGER * RUN_S} s", "", peak("memory", "streamdata")],
+        capped("a run's only lane", "only-lane"),
+        capped(f"one lane of {settings.JOB_LANES}", "one-of-many"),
     ]
-    return _table(["What", "Measured"], rows)
+    return _table(["Run", "First batch, with set-up", "Peak memory"], rows)
+
+
+def _counting(results: Results) -> str:
+    def row(contender: str, epochs: int) -> list[str]:
+        passes = _or_missing(lambda: f"{results.ratio('epochs', contender, 'one', 'read_mb'):.1f}")
+        return [f"`epochs({epochs})`", _figure(results, "epochs", contender, "total_s", SECONDS), passes]
+
+    return _table(["Run", "Counting", "Passes, by bytes read"], [row("one", 1), row("many", settings.COUNTED_EPOCHS)])
 
 
 def _shuffling(results: Results) -> str:
-    forms = {"sites": "{:.0f}", "start_s": SECONDS, "peak_mb": MEGABYTES}
-    rows = [
-        [title, *(_figure(results, "shuffling", layout, key, form) for key, form in forms.items())]
-        for layout, title in LAYOUTS.items()
-    ]
-    true = ["A true shuffle, worked out", _figure(results, "shuffling", "jsonl", "true_sites", "{:.0f}"), "", ""]
+    columns = [*((layout, "sites") for layout in LAYOUTS), ("jsonl", "true_sites")]
+    sites = [_figure(results, "shuffling", layout, key, "{:.0f}") for layout, key in columns]
     return (
-        f"The corpus has {settings.SITE_FILES} files and sites of {settings.SITE_RECORDS} records. A step has "
-        f"{settings.STEP_RECORDS} records, from {settings.LANES} lanes in one process.\n\n"
-        + _table(["Files", "Sites in a step", "First batch", "Memory"], [*rows, true])
+        f"The table counts the sites in a step of {settings.STEP_RECORDS} records, when {settings.SITE_FILES} files "
+        f"are sorted into sites of {settings.SITE_RECORDS} records.\n\n"
+        + _table([*LAYOUTS.values(), "A true shuffle, worked out"], [sites])
     )
-
-
-def _memory(results: Results) -> str:
-    lengths = {"headline": RUN_S, "longer": settings.LONGER * RUN_S}
-    rows = [
-        [f"Long records, for {seconds} seconds", _figure(results, "memory", name, "peak_mb", MEGABYTES)]
-        for name, seconds in lengths.items()
-    ]
-    return _table(["Run", "Peak memory"], rows)
-
-
-def _large_jobs(results: Results) -> str:
-    def capped(title: str, contender: str) -> list[str]:
-        forms = {"start_s": SECONDS, "peak_mb": MEGABYTES}
-        figures = (_figure(results, "capped-sources", contender, key, form) for key, form in forms.items())
-        return [f"{settings.CAPPED_SOURCES} capped sources on {title}, up to the first batch", *figures]
-
-    def wide_start() -> str:
-        return SECONDS.format(
-            sum(results.median("wide-mix", "streamdata", key) for key in ("setup_s", "first_batch_s"))
-        )
-
-    wide = f"{settings.WIDE_SOURCES} sources on {settings.LANES} lanes, for {settings.WIDE_RUN_S} seconds"
-    rows = [
-        capped("a run's only lane", "only-lane"),
-        capped(f"one lane of {settings.JOB_LANES}", "one-of-many"),
-        [wide, _or_missing(wide_start), _figure(results, "wide-mix", "streamdata", "peak_mb", MEGABYTES)],
-    ]
-    return _table(["Mix", "First batch, with set-up", "Peak memory"], rows)
 
 
 def _method(results: Results) -> str:
     machine, corpus = results.machine, results.corpus
+    options = f"{settings.OPTION_TOKENS // 10**6} million tokens"
     rows = [
-        ["Batches", f"{settings.BATCH_SIZE} rows of {settings.LENGTH:,} tokens"],
-        ["streamdata", f"{settings.LANES} lanes, {settings.CORES} workers and the default shuffle"],
-        ["`datasets`", f"{settings.CORES} workers and a shuffle buffer of {settings.PEER_BUFFER:,} records"],
-        ["Runs of a rate", f"{TURNS} of {RUN_S} s; of {SHORT_RUN_S} s for the floor, token shards and options"],
+        ["Batches", f"{settings.BATCH_SIZE} rows of {settings.LENGTH:,} tokens, from {settings.CORES} workers"],
+        ["streamdata", f"{settings.LANES} lanes and the default shuffle"],
+        ["Runs", f"{TURNS} of {RUN_S} s; of {FLOOR_RUN_S} s for the floor; of {options} for options"],
     ]
     if results.cases:
-        size = f"{corpus['mb']} MB of JSONL in {corpus['files']} files"
         rows += [
-            ["Corpus", f"{settings.COPIES} copies of {size}, with the digest `{corpus['identity']}`"],
+            ["Corpus", f"{settings.COPIES} copies of {corpus['mb']} MB, with the digest `{corpus['identity']}`"],
             ["Machine", f"{machine['cores']} cores ({machine['cpu']}), {machine['memory_gb']} GB, Linux"],
             ["Versions", ", ".join(f"{name} {version}" for name, version in machine["versions"].items())],
         ]
@@ -175,11 +157,10 @@ def blocks(results: Results) -> dict[str, str]:
     """By the name in their markers."""
     return {
         "headline": _headline(results),
-        "throughput": _contests(results, CONTESTS, list(CONTENDERS), _rate_and_range),
+        "throughput": _throughput(results),
         "options": _options(results),
         "starting": _starting(results),
+        "counting": _counting(results),
         "shuffling": _shuffling(results),
-        "memory": _memory(results),
-        "large-jobs": _large_jobs(results),
         "method": _method(results),
     }

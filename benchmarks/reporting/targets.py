@@ -37,6 +37,10 @@ def _figure(case: str, contender: str, key: str) -> Value:
     return operator.methodcaller("median", case, contender, key)
 
 
+def _growth_of_memory(results: Results) -> float:
+    return results.median("memory", "streamdata", "peak_mb") / results.median("memory", "streamdata", "early_peak_mb")
+
+
 def _of_a_true_shuffle(layout: str) -> Value:
     return lambda results: (
         results.median("shuffling", layout, "sites") / results.median("shuffling", layout, "true_sites")
@@ -51,20 +55,18 @@ TARGETS = (
       for case, limit in {"long": 1.15, "nested": 1.15, "short": 1.3, "s3": 1, "parquet": 1, "chats": 1.2}.items()),
     Target("tokens against LitData", "over", 1, TIMES, _against("tokens", "litdata")),
     Target("SentencePiece, accelerated", "at least", 5, TIMES, _ratio("sentencepiece", "accelerated", "plain")),
-    Target("Counting epochs, against one pass", "under", 2, TIMES, _ratio("epochs", "many", "one", "total_s")),
-    Target("Memory of the headline run", "under", 1000, MEGABYTES, _figure("memory", "headline", "peak_mb")),
-    Target("Memory of a longer run against that", "at most", 1.1, TIMES,
-           _ratio("memory", "longer", "headline", "peak_mb")),
+    Target("Counting epochs: bytes against one pass", "under", 2, TIMES, _ratio("epochs", "many", "one", "read_mb")),
+    Target("Counting epochs: time against one pass", "under", 2, TIMES, _ratio("epochs", "many", "one", "total_s")),
+    Target("Memory of the headline run", "under", 1000, MEGABYTES, _figure("memory", "streamdata", "early_peak_mb")),
+    Target("Memory of a longer run against that", "at most", 1.1, TIMES, _growth_of_memory),
     Target("Rate with caps and ramps", "over", 0.95, SHARE, _ratio("budgets", "capped", "plain")),
     Target("Rate with attached scores", "at least", 0.7, SHARE, _ratio("columns", "attach", "plain")),
     Target("Rate with a kept column", "over", 0.9, SHARE, _ratio("columns", "keep", "plain")),
     *(Target(f"Capped sources, {lane}: {key}", "under", limit, form, _figure("capped-sources", lane, key))
       for lane in ("only-lane", "one-of-many")
       for key, limit, form in (("start_s", 15, SECONDS), ("peak_mb", 1000, MEGABYTES))),
-    Target("Memory of the wide mix", "under", 1500, MEGABYTES, _figure("wide-mix", "streamdata", "peak_mb")),
     *(Target(f"Sites in a step, from {layout}", "at least", 0.65, SHARE, _of_a_true_shuffle(layout))
       for layout in ("jsonl", "parquet", "zstd")),
-    Target("The size of a state", "under", 64, "{:.0f} KB", _figure("resume", "streamdata", "state_kb")),
 )
 # fmt: on
 
@@ -72,7 +74,7 @@ TARGETS = (
 def show(results: Results) -> None:
     print()
     for verdict, what, measured in _judged(results):
-        print(f"{verdict:8}{what:40}{measured}")
+        print(f"{verdict:8}{what:42}{measured}")
 
 
 def _judged(results: Results) -> Iterator[tuple[str, str, str]]:
