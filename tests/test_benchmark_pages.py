@@ -49,7 +49,7 @@ def test_contenders_take_turns_and_a_failure_loses_only_its_own_figure(tmp_path)
             order.append(name)
             if not rates[name]:
                 raise BenchmarkError("the process died")
-            return {"rate": rates[name].pop(0) * 1e6}
+            return {"rate": rates[name].pop(0) * 1e6, "setup_s": 1, "first_batch_s": 2}
 
         return Case(lambda _: {name: lambda name=name: run(name) for name in rates}, 3, 1)
 
@@ -69,6 +69,7 @@ def test_contenders_take_turns_and_a_failure_loses_only_its_own_figure(tmp_path)
     blocks = tables.blocks(Results(results.path))
     assert "| Long records | 20.0 | 6.0 |" in blocks["headline"]
     assert "| Long records | 20.0 (10.0-60.0) | 6.0 (5.0-7.0) | 3.33 | not measured |" in blocks["throughput"]
+    assert "| Long records, for 8 s | 3.0 s | not measured |" in blocks["starting"]
     assert "metadata | not measured | not measured |" in blocks["headline"]
     assert "| Token shards | 2.0 |  | not measured |" in blocks["headline"]
 
