@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from streamdata.core.ragged import Indices
-from streamdata.sources.attach.joined import JoinedFile, RecordCounts
+from streamdata.sources.attach.joined import JoinedFile, RecordCounts, require_no_rows
 from streamdata.sources.custom.file_reader import ReaderFile
 from streamdata.sources.custom.yielded import Memory
 from streamdata.sources.files import SMALL_FILE_BYTES, OpenFile
@@ -114,6 +114,8 @@ class FileCatalog(Catalog):
     def attach(self, name: str, files: list[tuple[Store, Entry]]) -> None:
         """Gives each file its partner, before any is opened."""
         self._attached[name] = files
+        for part in np.flatnonzero(self.sizes == 0).tolist():
+            require_no_rows(self.show(part), *files[part], self._reading)
         self.remote |= files[0][0].remote and sum(entry.size for _, entry in files) > SMALL_FILE_BYTES
 
     def open(self, part: int) -> DataFile:

@@ -61,7 +61,8 @@ class _Board(Generic[R]):
         store, (rank, world_size) = job_store(), launched_as()
         self.claims = [Claim(store, f"{name}/{number}", _SILENCE_SECONDS) for number in range(count)]
         first = rank * count // world_size
-        self._untried, self._with_others = deque([*range(first, count), *range(first)]), deque[int]()
+        self._untried: deque[int] = deque([*range(first, count), *range(first)])
+        self._with_others: deque[int] = deque()
         self.results: dict[int, R | Exception] = {}
 
     def take(self) -> int | None:

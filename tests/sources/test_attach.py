@@ -175,6 +175,15 @@ def test_files_of_a_readers_format_pair_less_their_extension_and_never_share_a_p
     assert "a.0.npy fits both" in refusal(tmp_path / "crawl", **options)
 
 
+def test_an_empty_file_needs_an_attached_file_without_rows(tmp_path):
+    path, attach = write_corpus(tmp_path)
+    put(path / "en/part.1.jsonl", b"")
+    assert "part.1.jsonl: it has 0 records, but its attached file" in refusal(path, attach=attach)
+    for nothing in (b"", gzip.compress(b""), as_npy([])):
+        put(attach["q"] / "en/part.1.jsonl", nothing)
+        assert len(read(path, attach=attach)) == 399
+
+
 def test_a_missing_file_names_both(tmp_path):
     path, attach = write_corpus(tmp_path)
     (tmp_path / "scores/en/part.1.jsonl").unlink()

@@ -165,6 +165,14 @@ class JoinedFile(DataFile):
             raise DataError(f"{place}: {fault}") from None
 
 
+def require_no_rows(shown: str, store: Store, entry: Entry, reading: Reading) -> None:
+    """Of the attached file of an empty file, which no lane would open."""
+    try:
+        _Attached("", store, entry, AttachedOptions(**reading.options.access()), in_order=True).check_count(0)
+    except UnreadableError as fault:
+        raise DataError(f"{shown}: {fault}") from None
+
+
 def _joined(parcel: Parcel, first: int, taken: list[_Taken], wanted: Indices) -> Decoded:
     content, faults = parcel.decode(wanted)
     records: list[Any] = list(content)
