@@ -62,6 +62,11 @@ class Pipeline:
         self._shard: Shard | None = None
         self._epoch = 0
 
+    @property
+    def _epoch_call(self) -> str:
+        """The call that has chosen the epoch, for messages."""
+        return "with_epoch"
+
     @classmethod
     def _from_source(cls, data: Any, options: Mapping[str, Any], label: str = "source") -> Self:
         given = options.get("tokenizer")
@@ -82,7 +87,8 @@ class Pipeline:
                 raise ConfigError(f"interleave: '{name}' is not a stream. Wrap it in streamdata.source().")
             inputs[name]._input("interleave", "records", "documents")
             if inputs[name]._run.experiments or inputs[name]._epoch:
-                raise ConfigError(f"interleave: '{name}' has inject or with_epoch. Put those on the mix. {_ORDER}")
+                call = inputs[name]._epoch_call if inputs[name]._epoch else "inject"
+                raise ConfigError(f"interleave: '{name}' has {call}. Put that on the mix. {_ORDER}")
         stages = tuple(inputs[name]._run.root for name in names)
         if len({stage.kind for stage in stages}) > 1:
             raise ConfigError("interleave: some inputs are tokenized and some are not. Tokenize all, or the mix.")
@@ -189,7 +195,9 @@ class Pipeline:
             rows.epochs(3, global_batch_size=64)
         """
         if self._epoch:
-            raise ConfigError("epochs numbers the epochs itself. Remove with_epoch; for other orders, set a seed.")
+            raise ConfigError(
+                f"epochs numbers the epochs itself. Remove {self._epoch_call}; for other orders, set a seed."
+            )
         values: dict[str, Any] = {"global_batch_size": global_batch_size, "lanes": lanes, "step_offset": step_offset}
         tail = "pad" if tail is None and usual_tail(self._run) == "pad" else tail
         values |= {"epochs": n, "bookmarks": bookmarks} | ({"tail": tail} if tail else {})

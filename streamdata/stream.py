@@ -41,6 +41,10 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
     def _epoch(self, epoch: int) -> None:
         self._shared_epoch = SharedEpoch(epoch)
 
+    @property
+    def _epoch_call(self) -> str:
+        return "set_epoch" if self._shared_epoch.since_first else "with_epoch"
+
     def shard(
         self, rank: int | None = None, world_size: int | None = None, *, group: Any = None, tail: Tail | None = None
     ) -> Self:

@@ -18,7 +18,11 @@ class SharedEpoch:
 
     @property
     def number(self) -> int:
-        return self._first + int(self._shared[0])
+        return self._first + self.since_first
+
+    @property
+    def since_first(self) -> int:
+        return int(self._shared[0])
 
     @property
     def times_set(self) -> int:

@@ -26,8 +26,9 @@ from streamdata.runtime.loading.kept_rounds import kept_rounds_of
 from streamdata.runtime.loading.origins import documents_in, source_names
 from streamdata.runtime.loading.prefetch import LoaderOptions, prepared
 from streamdata.runtime.loading.stats import SourceStats, by_source, of_chain
-from streamdata.runtime.loading.trained_place import OptimizerSteps, TrainedPlace
+from streamdata.runtime.loading.trained_place import LoopProgress, OptimizerSteps, TrainedPlace
 from streamdata.runtime.loading.waiting import WaitMeter
+from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resume as resuming
 from streamdata.runtime.states.format import StateDict
@@ -50,10 +51,11 @@ def checked_epoch(epoch: int, call: str = "with_epoch") -> int:
 class Loader(PreparableLoader):
     """One rank's batches, made ahead of the loop, with a place that can be saved. Get one from `Stream.loader`.
 
-    A loop starts at the place that was last loaded or sought. After a loop that has run to its end, the next one starts
-    over, and for a stream without a length it is the next epoch. A validation stream is read once: up to 256 MiB of its
-    rows stay in memory for later loops.
+    A loop starts at the place that was last loaded or sought. After a `break` from training, the next loop goes on from
+    the last optimizer step. After a loop that has run to its end, the next one starts over, and for a stream without a
+    length it is the next epoch. A validation stream is read once: up to 256 MiB of its rows stay in memory.
 
+    Example:
         loader = stream.loader(8, num_workers=4)
         for batch in loader:
             loss = model(**batch).loss
@@ -91,6 +93,8 @@ class Loader(PreparableLoader):
         self._start = self._position = self._loaded = Position(epoch.number)
         self._stream_epoch, self._times_set = epoch, epoch.times_set
         self._trained: TrainedPlace | None = None
+        self._progress: LoopProgress | None = None  # of the last loop, while it is neither ended nor closed
+        self._left_at: Position | None = None  # where training last left a loop early
         self._open_loops: set[ExitStack] = set()
         self._ended = False
         self._running = ExitStack()
@@ -171,16 +175,34 @@ class Loader(PreparableLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._run = self._run.up_to_date()
         self._heed_stream()
+        self._pass_trained_batches()
         self._rewind()
         if self._checkpoints:
             self._checkpoints.before_loop()
-        return self._batches(self._start, self._running)
+        batches = self._batches(self._start, self._running)
+        return self._or_next_loop(batches) if self._start is self._left_at else batches
+
+    def _pass_trained_batches(self) -> None:
+        """Moves the start past what was trained on in a loop that was left early."""
+        if self._progress is None or self._run.validates:
+            return
+        place = self._saved_place() if self._trained else self._progress.trained_place(self._position)
+        if place.epoch == self._start.epoch and place.row > self._start.row:
+            self._start = self._left_at = place
+
+    def _or_next_loop(self, rest: Iterator[Any]) -> Iterator[Any]:
+        """A loop that was left at its very last batch has ended, so its empty rest must not pass for the next one."""
+        batch_before = self._last
+        yield from rest
+        if self._last is batch_before:
+            yield from self
 
     def _rewind(self) -> None:
         """Goes to where the next loop starts. Batches whose step is still under way stay untrained."""
         if self._trained:
             self._trained.reset(self._start if self._epoch_is_over() else self._saved_place())
         self._position, self._running, self._ended = self._start, ExitStack(), False
+        self._progress = None
 
     def _batches(self, start: Position, running: ExitStack) -> Iterator[Any]:
         run, shard, options = self._run, self._shard, self._options
@@ -222,6 +244,10 @@ class Loader(PreparableLoader):
                 if handed_out_at and self._wait_meter.add(asked_at - handed_out_at, now - asked_at, now - arrived_at):
                     self._wait_meter.judge(run, feed.stage_seconds)
                 handed_out_at = now
+                if self._progress:
+                    self._progress.note_another_batch(self._position)
+                else:
+                    self._progress = LoopProgress(start, is_run_of_steps=isinstance(run.length, Steps))
                 self._position = position  # last, so that a batch that fails on its way is not taken for handed out
                 yield batch
                 asked_at = perf_counter()
@@ -229,6 +255,7 @@ class Loader(PreparableLoader):
             if handed_out_at:
                 self._wait_meter.add(asked_at - handed_out_at, 0, 0)  # the work on the last batch
         self._start, self._ended = self._start_of_epoch(start.epoch + self._counts_epochs), True
+        self._progress = None
 
     @property
     def _counts_epochs(self) -> bool:
@@ -273,7 +300,7 @@ class Loader(PreparableLoader):
         """
         if not self._ended:
             self._running.close()
-            self._start, self._running = self._position, ExitStack()
+            self._start, self._running, self._progress = self._position, ExitStack(), None
 
     def __enter__(self) -> Self:
         return self
@@ -295,6 +322,8 @@ class Loader(PreparableLoader):
         if checked_epoch(epoch, "set_epoch") == self.epoch:
             if self._ended and not self._run.length:
                 self._rewind()
+            if not self._run.timeline.epoch_starts:
+                self._progress = None
             return
         if self._run.timeline.epoch_starts:
             raise StateError(
@@ -461,6 +490,6 @@ class Loader(PreparableLoader):
     def _move(self, position: Position) -> None:
         self._running.close()
         self._start, self._position, self._running = position, position, ExitStack()
-        self._ended, self._times_set = False, self._stream_epoch.times_set
+        self._ended, self._times_set, self._progress = False, self._stream_epoch.times_set, None
         if self._trained:
             self._trained.reset(position)
