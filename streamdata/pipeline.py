@@ -211,9 +211,14 @@ class Pipeline:
     def continue_from(self, state: Any) -> Self:
         """Go on where another run stopped, on just the records that it had not delivered, and then on whole passes.
 
-        `state` is a loader's, a list of the ranks' states, or the path of a state or of a Trainer checkpoint. Use
-        follows the files, and all else may differ. Steps, token positions and insertions go on from the state's.
+        What was used is known by file, so the sources, the mix, the transforms and the layout may all differ. Steps,
+        token positions and insertions go on from the state's. Call it after `steps` or `epochs`.
 
+        Args:
+            state: A `gather_state()`, a list of every rank's `state_dict()`, or the path of either as JSON or of a
+                checkpoint of `sd.Trainer`.
+
+        Example:
             second_stage.steps(2000, global_batch_size=512).continue_from("stage1/state.json")
         """
         if (length := self._run.length) is None or self._run.continued or self._run.unread:

@@ -16,7 +16,7 @@ from streamdata.runtime.loading.epoch_number import SharedEpoch
 from streamdata.runtime.loading.isolation import ISOLATING_FIELDS
 from streamdata.runtime.loading.iteration import StreamIterator, iterate
 from streamdata.runtime.loading.loader import Loader, checked_epoch
-from streamdata.runtime.loading.prefetch import LoaderKeywords, LoaderOptions
+from streamdata.runtime.loading.options import LoaderKeywords, LoaderOptions
 from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.options import ReadingKeywords
 from streamdata.support.errors import ConfigError
@@ -144,7 +144,8 @@ class Stream(Pipeline, IterableDataset[dict[str, Any]]):
     def to_hf(self) -> "datasets.IterableDataset":
         """A `datasets.IterableDataset` of the same records or rows, for code that needs one. Tensors become lists.
 
-        trainer = trl.GRPOTrainer(model, reward, train_dataset=prompts.to_hf())
+        Example:
+            trainer = trl.GRPOTrainer(model, reward, train_dataset=prompts.to_hf())
         """
         import datasets
         from datasets.iterable_dataset import ExamplesIterable

@@ -10,7 +10,7 @@ import pytest
 
 import streamdata as sd
 from streamdata.config.schema import TRANSFORMS
-from streamdata.runtime.loading.prefetch import LoaderOptions
+from streamdata.runtime.loading.options import LoaderOptions
 from streamdata.sources.options import SourceOptions
 from streamdata.transforms.mixing.interleave import InterleaveOptions
 from tests.helpers.jobs import ROOT

@@ -124,4 +124,6 @@ class AgreedJITCheckpoint(JITCheckpointCallback):
 
 
 def agree_on_jit_checkpoints(callbacks: list[Any]) -> None:
-    callbacks[:] = [AgreedJITCheckpoint(one) if type(one) is JITCheckpointCallback else one for one in callbacks]
+    callbacks[:] = [
+        AgreedJITCheckpoint(callback) if type(callback) is JITCheckpointCallback else callback for callback in callbacks
+    ]

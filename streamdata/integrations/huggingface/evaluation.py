@@ -60,8 +60,8 @@ class StreamEvaluation(StreamLoaders):
         self._evaluated = totals = torch.zeros(2, dtype=torch.float64)
         compute_metrics = self.compute_metrics
         if compute_metrics and self.args.batch_eval_metrics:  # the Trainer knows the end only of accelerate's loaders
-            self.compute_metrics: Any = lambda found, **_: compute_metrics(
-                found, compute_result=dataloader.is_at_last_batch
+            self.compute_metrics: Any = lambda predictions, **_: compute_metrics(
+                predictions, compute_result=dataloader.is_at_last_batch
             )
         try:
             output = super().evaluation_loop(dataloader, *arguments, **keywords)

@@ -20,7 +20,7 @@ _Base: Any = object  # stands for the Trainer that the mixin is put before
 
 
 def holds_streams(given: Any) -> bool:
-    return any(isinstance(one, Stream) for one in (given.values() if isinstance(given, Mapping) else [given]))
+    return any(isinstance(data, Stream) for data in (given.values() if isinstance(given, Mapping) else [given]))
 
 
 class StreamLoaders(_Base):  # type: ignore[misc]

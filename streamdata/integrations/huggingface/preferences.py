@@ -14,7 +14,9 @@ from streamdata.support.errors import ConfigError
 
 def stand_in_for_pairs(streams: Mapping[str, Any], args: Any) -> dict[str, Any] | None:
     """Columns that the trainer can prepare in place of these streams, if they hold pairs."""
-    given = [one for value in streams.values() for one in (value.values() if isinstance(value, Mapping) else [value])]
+    given = [
+        stream for value in streams.values() for stream in (value.values() if isinstance(value, Mapping) else [value])
+    ]
     if not any(map(_holds_pairs, given)):
         return None
     if getattr(args, "precompute_ref_log_probs", False):

@@ -14,12 +14,11 @@ from streamdata.integrations.huggingface.batches import Batches
 from streamdata.integrations.huggingface.checkpoints import agree_on_jit_checkpoints, as_in_checkpoint
 from streamdata.integrations.huggingface.evaluation import StreamEvaluation
 from streamdata.integrations.huggingface.isolation_check import IsolationCheck
-from streamdata.integrations.huggingface.job_metrics import JobMetrics
 from streamdata.integrations.huggingface.loaders import holds_streams
+from streamdata.integrations.huggingface.metrics import JobMetrics, TokenCounts
 from streamdata.integrations.huggingface.older_transformers import OlderTransformers
 from streamdata.integrations.huggingface.preferences import PairEvaluation, stand_in_for_pairs
 from streamdata.integrations.huggingface.schedule import StreamPacing
-from streamdata.integrations.huggingface.token_counts import TokenCounts
 from streamdata.integrations.ranks import for_training, tail_of, unsharded
 from streamdata.runtime.program.length import Steps
 from streamdata.stream import Stream
@@ -39,10 +38,13 @@ class TrainerMixin(
 ):
     """Put it first among the bases of a subclass of `transformers.Trainer`, to give that what `sd.Trainer` has.
 
-    class SFT(sd.TrainerMixin, trl.SFTTrainer):
-        pass
+    It adds the arguments `loader_options`, `loss_by_source` and `check_isolation`, which `sd.Trainer` describes.
 
-    SFT(model, arguments, train_dataset=chats.pack(4096).epochs(2, global_batch_size=64)).train()
+    Example:
+        class SFT(sd.TrainerMixin, trl.SFTTrainer):
+            pass
+
+        SFT(model, arguments, train_dataset=chats.pack(4096).epochs(2, global_batch_size=64)).train()
     """
 
     def __init__(

@@ -8,11 +8,10 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from streamdata.integrations.lightning.checkpoints import RequeueBetweenBatches, coming_checkpoint, with_other_ranks
-from streamdata.integrations.metrics import data_metrics
 from streamdata.integrations.ranks import for_evaluation, for_training
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.loading.loader import Loader
-from streamdata.runtime.loading.prefetch import LoaderKeywords
+from streamdata.runtime.loading.options import LoaderKeywords
 from streamdata.runtime.states.format import StateDict
 from streamdata.stream import Stream
 from streamdata.support.errors import ConfigError
@@ -217,5 +216,5 @@ class _DataMetrics(Callback):
         if is_last or (loop.epoch_loop._batches_that_stepped + 1) % self._interval == 0:
             # Lightning would make float32 of a number, which cannot hold a count of tokens.
             exact = partial(torch.tensor, dtype=torch.float64, device="cpu")
-            metrics = {name: exact(value) for name, value in data_metrics(self._loader).items()}
+            metrics = {name: exact(value) for name, value in self._loader._gather_metrics().items()}
             pl_module.log_dict(metrics, on_step=True, on_epoch=False, logger=bool(trainer.loggers), batch_size=1)

@@ -46,11 +46,12 @@ class Position:
 
     epoch: int = 0  # as `with_epoch` sets it
     row: int = 0
-    given: dict[int, SpanState] = field(default_factory=dict)
+    given: dict[int, SpanState] = field(default_factory=dict)  # by lane, from a state that was loaded
     blocks: Sequence[Block] = ()  # of the round that `row` lies in or ends, to work out the states from
     earlier_epochs: FrozenCounts = ()  # the counts of the earlier loops over a stream without a length
 
     def states(self) -> dict[int, SpanState]:
+        """Where each lane stands."""
         return self.given or {block.lane: block.trail.state_at(self.row) for block in self.blocks}
 
     def counts(self) -> Counts:
@@ -67,7 +68,7 @@ class Position:
 
 
 class BlockMaker:
-    """`span.read(first, stop)` gives the lane's rows as they come from its last stage, with their numbers."""
+    """Runs one lane, and makes its block of each round: the rows that a rank gets, finished with their insertions."""
 
     def __init__(self, run: Run, lane: int, epoch: int, state: SpanState | None, stopped: Flag | None = None) -> None:
         self._run, self._lane, self._epoch = run, lane, epoch
@@ -93,25 +94,25 @@ class BlockMaker:
         numbers = np.array(wanted[: rows + short], dtype=np.int64)
         ranks = (numbers - first) % world
         places = (np.flatnonzero(ranks == shard.rank) for shard in shards)
-        return [self._block(trail, chunk, numbers, own, rows, tail) for own in places]
+        return [self._block(trail, chunk, numbers, of_rank, rows, tail) for of_rank in places]
 
     def _block(
-        self, trail: SpanTrail, chunk: Chunk | None, numbers: Indices, own: Indices, rows: int, tail: str
+        self, trail: SpanTrail, chunk: Chunk | None, numbers: Indices, of_rank: Indices, rows: int, tail: str
     ) -> Block:
-        if chunk is None or not len(own):
+        if chunk is None or not len(of_rank):
             return Block(self._lane, trail)
-        real = own[own < rows]
+        real = of_rank[of_rank < rows]
         parts = [chunk if len(real) == len(chunk) else chunk.pick(real)] if len(real) else []
-        if len(real) < len(own):
-            again = (int(own[-1]) - rows) % int(numbers[0] + rows)
+        if len(real) < len(of_rank):
+            again = (int(of_rank[-1]) - rows) % int(numbers[0] + rows)
             parts.append(self._repeated(again) if tail == "repeat" else blanked(chunk.slice(0, 1), self._run.program))
         content = join(parts)
         pieces = Deliveries.of(content)
         if not isinstance(content, Rows):
-            return Block(self._lane, trail, numbers[own], content, pieces, (), getattr(content, "columns", {}))
+            return Block(self._lane, trail, numbers[of_rank], content, pieces, (), getattr(content, "columns", {}))
         # The filler of a finite stream gets no insertions, which must come exactly as often as the ledger says.
         dense, written = self._run.finish(content, numbers[real])
-        return Block(self._lane, trail, numbers[own], dense, pieces, written, content.pieces.columns)
+        return Block(self._lane, trail, numbers[of_rank], dense, pieces, written, content.pieces.columns)
 
     def _warn_of_insertions_from(self, row: int) -> None:
         """A stream without a length learns it only at its end."""

@@ -18,7 +18,10 @@ from streamdata.support.threads import Flag
 
 
 def in_proportion(lengths: Indices, first: int, stop: int) -> tuple[Indices, Indices]:
-    """Of pieces that are each spread evenly: how many rows each gives before `first`, and whose `first:stop` are."""
+    """Merges pieces of these lengths, each spread evenly over the whole.
+
+    Returns how many rows each piece gives before row `first`, and which piece gives each of the rows `first:stop`.
+    """
     total, certain = int(lengths.sum()), max(0, first - 2 * len(lengths))
     given = [(2 * certain * length + total) // (2 * total) for length in lengths.tolist()]
     near = [
@@ -31,6 +34,8 @@ def in_proportion(lengths: Indices, first: int, stop: int) -> tuple[Indices, Ind
 
 
 class EpochSpan:
+    """Supplies every `lanes`-th row of each epoch, from the pieces of counted lanes that fall into its cut."""
+
     def __init__(self, run: Run, lane: int, epoch: int, state: SpanState, stopped: Flag | None) -> None:
         self._run, self._lane, self._stopped, self._timeline = run, lane, stopped, run.timeline
         self._pieces: list[Piece] = []
@@ -43,7 +48,7 @@ class EpochSpan:
             return
         self._counted = self._run.census.lanes[state.epoch]
         edges, (self._first, self._end) = (
-            offsets_of([one.rows for one in self._counted]),
+            offsets_of([lane.rows for lane in self._counted]),
             self._timeline.rows_of_epoch(state.epoch),
         )
         self._full = self._first + int(edges[-1])  # where the epoch would end with its tail as it is
@@ -53,7 +58,7 @@ class EpochSpan:
         self._starts, self._lengths = starts[lanes], (stops - starts)[lanes]
         states, epoch = state.pieces if state.starts else [None] * len(lanes), self._run.census.first + state.epoch
         self._pieces = [
-            Piece(self._run, n, epoch, self._stopped, own) for n, own in zip(lanes.tolist(), states, strict=True)
+            Piece(self._run, n, epoch, self._stopped, saved) for n, saved in zip(lanes.tolist(), states, strict=True)
         ]
         if self._run.program.epochs_go_on and not self._counted[self._lane].rows:
             self._state = structs.replace(self._state, idle=Piece(self._run, self._lane, epoch, None, None).usage())
@@ -62,10 +67,13 @@ class EpochSpan:
         return self._timeline.rows_of_lane(self._lane, first, min(stop, self._full))
 
     def go_to(self, row: int) -> Iterator[int]:
+        """Goes to where all rows before this one are handed out. Yields how many rows it has passed at each turn."""
         if (epoch := self._timeline.epoch_of(row)) != self._state.epoch:
             # The epochs between are not run, so this lane's own counts stand in for its span's.
             between = [lanes[self._lane] for lanes in self._run.census.lanes[self._state.epoch : epoch]]
-            settled = summed(self._state.settled, *(counts for one in between for counts in (one.read, one.delivered)))
+            settled = summed(
+                self._state.settled, *(counts for lane in between for counts in (lane.read, lane.delivered))
+            )
             self._enter(SpanState(epoch=epoch, settled=tuple(settled.items())))
         if self._pieces and not self._state.starts:
             for piece, start in zip(self._pieces, self._starts.tolist(), strict=True):
@@ -114,8 +122,8 @@ class EpochSpan:
             # A piece reads beyond both its ends, so it is given its part of what the whole lane read.
             whole = self._counted[piece.state.index]
             read = summed(read.items(), ((key, n * (piece.state.row - start) / whole.rows) for key, n in whole.read))
-        if not (own := self._counted[self._lane]).rows:
-            read = summed(read.items(), own.read)
+        if not (counted := self._counted[self._lane]).rows:
+            read = summed(read.items(), counted.read)
         span = SpanTrail(self._state, rows, trails, read, order)
         self._state = structs.replace(self._state, starts=span.starts_at(rows.stop))
         if len(chunks) > 1:
@@ -126,13 +134,13 @@ class EpochSpan:
         """The epoch's first rows again, or blank ones of their kind."""
         originals, parts, places = self._first + (rows - self._full) % (self._full - self._first), [], []
         for lane in np.unique(originals % self._run.lanes).tolist():
-            own = np.flatnonzero(originals % self._run.lanes == lane)
+            of_lane = np.flatnonzero(originals % self._run.lanes == lane)
             with closing(EpochSpan(self._run, lane, 0, SpanState(epoch=self._state.epoch), self._stopped)) as other:
                 sum(other.go_to(self._first))
-                chunk, trail = other._real(other._own_rows(self._first, int(originals[own].max()) + 1))
+                chunk, trail = other._real(other._own_rows(self._first, int(originals[of_lane].max()) + 1))
             assert chunk is not None
-            parts.append(chunk.pick((originals[own] - trail.rows.start) // self._run.lanes))
-            places.append(own)
+            parts.append(chunk.pick((originals[of_lane] - trail.rows.start) // self._run.lanes))
+            places.append(of_lane)
         repeated = join(parts).pick(np.argsort(np.concatenate(places)))
         return blanked(repeated, self._run.program) if getattr(self._run.length, "tail", None) == "pad" else repeated
 
@@ -142,7 +150,7 @@ class EpochSpan:
         for piece in self._pieces:
             if piece.state.row == self._counted[piece.state.index].rows and piece.runner.read(1)[1].rows:
                 raise self._changed()
-        dropped: Counts = summed(*(one.deliveries.counts().items() for one in rest.trails))
+        dropped: Counts = summed(*(trail.deliveries.counts().items() for trail in rest.trails))
         settled = summed(
             rest.counts_at(self._full).items(), negative(dropped).items(), as_dropped(dropped, "tail").items()
         )

@@ -30,10 +30,10 @@ _TIMEOUT = timedelta(minutes=30)  # as torch's own; it matters only if a whole n
 def check_group(shard: Shard, group: Any) -> None:
     if not dist.is_initialized():
         raise ConfigError("loader: relay needs torch.distributed. Call init_process_group first, or leave relay off.")
-    if (found := (dist.get_rank(group), dist.get_world_size(group))) != (shard.rank, shard.world_size):
+    if (in_group := (dist.get_rank(group), dist.get_world_size(group))) != (shard.rank, shard.world_size):
         raise ConfigError(
             f"loader: the stream is sharded as rank {shard.rank} of {shard.world_size}, but relay would run as rank "
-            f"{found[0]} of {found[1]}. Pass the data-parallel group as group=, or leave relay off."
+            f"{in_group[0]} of {in_group[1]}. Pass the data-parallel group as group=, or leave relay off."
         )
 
 
@@ -79,8 +79,8 @@ class _Team:
         self._group.allreduce([teller := _number(self.rank if error else -1)], dist.ReduceOp.MAX).wait()
         if teller < 0:
             return None
-        found: Exception = self.scatter([int(teller)], [error] * self.size if teller == self.rank else None)[0]
-        return found
+        told: Exception = self.scatter([int(teller)], [error] * self.size if teller == self.rank else None)[0]
+        return told
 
 
 def hosted_job(job: Job) -> Job:
@@ -91,16 +91,16 @@ def hosted_job(job: Job) -> Job:
 
 
 @contextmanager
-def relayed(job: Job, own: Iterator[Round], group: Any) -> Iterator[Iterator[Round]]:
+def relayed(job: Job, hosted: Iterator[Round], group: Any) -> Iterator[Iterator[Round]]:
     """This rank's rounds, given those of its `hosted_job`."""
     store, shard = (group or default_group()).get_group_store().clone(), job.shards[0]
     store.set_timeout(_TIMEOUT)
     name = job_key(f"relay/{store.add(job_key(f'relay/loops/{shard.rank}'), 1)}")
-    with closing(Prefetch(_exchanged(job, own, store, name), job.depth)) as rounds:
+    with closing(Prefetch(_exchanged(job, hosted, store, name), job.depth)) as rounds:
         yield rounds
 
 
-def _exchanged(job: Job, own: Iterator[Round], store: Any, name: str) -> Iterator[Round]:
+def _exchanged(job: Job, hosted: Iterator[Round], store: Any, name: str) -> Iterator[Round]:
     run, shard, shared = job.run, job.shards[0], math.gcd(job.run.lanes, job.shards[0].world_size)
     place, number = divmod(shard.rank, shared)
     hosts = sorted({shard.host_of(lane, run.lanes) // shared for lane in shard.lanes(run.lanes)})
@@ -119,8 +119,8 @@ def _exchanged(job: Job, own: Iterator[Round], store: Any, name: str) -> Iterato
                 )
             error = members.agree(leaders.agree(members.agree(error)))
             while error is None:
-                received = members.scatter(hosts, _for_each(own, members.size) if place in hosts else None)
-                failure = next((one for one in received if isinstance(one, Exception)), None)
+                received = members.scatter(hosts, _for_each(hosted, members.size) if place in hosts else None)
+                failure = next((part for part in received if isinstance(part, Exception)), None)
                 # A round is used only once every rank has it, so that any of them may leave after any batch.
                 if (error := members.agree(leaders.agree(failure))) is None:
                     if received[0] is None:
@@ -134,10 +134,10 @@ def _exchanged(job: Job, own: Iterator[Round], store: Any, name: str) -> Iterato
     raise error
 
 
-def _for_each(own: Iterator[Round], members: int) -> list[Any]:
+def _for_each(hosted: Iterator[Round], members: int) -> list[Any]:
     """Each member's blocks of the next round; None at the end, or the error."""
     try:
-        blocks = next(own, None)
+        blocks = next(hosted, None)
     except Exception as error:
         return [portable(error)] * members
     return [blocks and blocks[member::members] for member in range(members)]

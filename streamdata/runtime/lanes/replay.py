@@ -15,12 +15,14 @@ def replay(run: Run, lanes: list[int], known: Sequence[Position], row: int) -> P
     """The position at `row`, in the epoch of the first of the `known` ones."""
     run.prepare()
     epoch, blocks = known[0].epoch, []
-    usable = sorted((one for one in known if one.row <= row and one.epoch == epoch), key=lambda one: one.row)
+    usable = sorted(
+        (place for place in known if place.row <= row and place.epoch == epoch), key=lambda place: place.row
+    )
     states = {lane: state for position in usable for lane, state in position.states().items()}
     done, total = 0, (row - (usable[-1].row if usable else 0)) * len(lanes) // run.lanes
 
-    def go(own: list[int], stopped: threading.Event) -> Iterator[int]:
-        for lane in own:
+    def go(lanes_of_thread: list[int], stopped: threading.Event) -> Iterator[int]:
+        for lane in lanes_of_thread:
             with closing(BlockMaker(run, lane, epoch, states.get(lane), stopped)) as maker:
                 yield from maker.span.go_to(row)
                 blocks.append(Block(lane, maker.span.read(row, row)[1]))

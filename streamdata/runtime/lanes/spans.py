@@ -20,6 +20,8 @@ from streamdata.support.threads import Flag
 
 
 class SpanState(State, frozen=True):
+    """Where a span stands. This is what a state holds under each of its `lanes`."""
+
     pieces: tuple[LaneState, ...] = ()  # where each stands
     starts: tuple[LaneState, ...] = ()  # under `epochs`, where each began
     epoch: int = 0  # under `epochs`
@@ -31,7 +33,7 @@ class SpanState(State, frozen=True):
 
 
 class SpanTrail(NamedTuple):
-    """Some consecutive rows of a span, without their content."""
+    """What it takes to work out a span's state and counts after any of some consecutive rows."""
 
     start: SpanState
     rows: range  # their numbers in the run
@@ -121,6 +123,8 @@ class Piece:
 
 
 class LaneSpan:
+    """The span of a stream with `steps` or without a length: one lane, less the rows that `skip` leaves out."""
+
     def __init__(self, run: Run, lane: int, epoch: int, state: SpanState, stopped: Flag | None) -> None:
         self._timeline, self._lane, self._settled = run.timeline, lane, state.settled
         self._piece = Piece(run, lane, epoch, stopped, next(iter(state.pieces), None))

@@ -68,7 +68,7 @@ def worker_rounds(job: Job, workers: int, context: Any) -> Iterator[Iterator[Rou
     workers = min(workers, len(job.lanes))
     with ExitStack() as stack:
         jobs = (job._replace(lanes=job.lanes[number::workers], processes=workers) for number in range(workers))
-        started = [stack.enter_context(closing(_Worker(context, own))) for own in jobs]
+        started = [stack.enter_context(closing(_Worker(context, part))) for part in jobs]
         # A thread for each, after the last fork, so that the next round arrives while this one becomes batches.
         yield merged([stack.enter_context(closing(Prefetch(worker.rounds(), 1))) for worker in started])
 

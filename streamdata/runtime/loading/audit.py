@@ -28,17 +28,17 @@ def row_hashes(rows: Dense) -> list[str]:
 
 def describe_insertions(run: Run, written: list[Written]) -> list[dict[str, Any]]:
     described = []
-    for one in written:
+    for placed in written:
         plan = run.plan
-        item = int(plan.items[one.insertion])
+        item = int(plan.items[placed.insertion])
         experiment = int(plan.experiment_of[item])
         described.append(
             {
-                "row": one.row,
+                "row": placed.row,
                 "experiment": plan.experiments[experiment].name,
                 "item": item - int(plan.first_items[experiment]),
-                "repetition": int(plan.repetitions[one.insertion]),
-                "position": one.position,
+                "repetition": int(plan.repetitions[placed.insertion]),
+                "position": placed.position,
                 "length": int(plan.lengths[item]),
             }
         )

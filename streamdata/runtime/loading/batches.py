@@ -1,7 +1,8 @@
 """Rows and documents as the tensors that a model takes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -9,6 +10,10 @@ import torch
 from streamdata.core.chunks import IGNORED_LABEL, Documents, Records
 from streamdata.core.collator import Arrays
 from streamdata.core.dense import Dense
+from streamdata.insertion.overwrite import Written
+from streamdata.runtime.lanes.blocks import Position, Round
+from streamdata.runtime.loading.feed import Feed
+from streamdata.runtime.loading.options import LoaderOptions
 from streamdata.runtime.loading.origins import PADDING
 from streamdata.runtime.run import Run
 
@@ -57,8 +62,8 @@ def _with_sources(arrays: Arrays, documents: Documents, wanted: bool) -> Arrays:
         return arrays
     ids = np.atleast_2d(arrays["input_ids"])
     sources = np.resize(documents.tags["source"], len(ids))[:, None]  # a document may stand for several rows
-    found = np.where(arrays.get("attention_mask", np.ones_like(ids)), sources, PADDING)
-    return arrays | {"source_ids": found.reshape(arrays["input_ids"].shape)}
+    source_ids = np.where(arrays.get("attention_mask", np.ones_like(ids)), sources, PADDING)
+    return arrays | {"source_ids": source_ids.reshape(arrays["input_ids"].shape)}
 
 
 def as_items(content: Any, run: Run, *, source_ids: bool = False) -> list[Batch]:
@@ -67,7 +72,9 @@ def as_items(content: Any, run: Run, *, source_ids: bool = False) -> list[Batch]
         return content.records
     if isinstance(content, Documents):
         documents = (content.slice(i, i + 1) for i in range(len(content)))
-        items = [_tensors(_with_sources(run.root.collator.item(one), one, source_ids)) for one in documents]
+        items = [
+            _tensors(_with_sources(run.root.collator.item(document), document, source_ids)) for document in documents
+        ]
         return _with_kept_values(items, content, run)
     fields = _row_fields(content, run)
     # Each row gets memory of its own, so that keeping one does not keep the others.
@@ -145,3 +152,32 @@ def document_edges(position_ids: torch.Tensor) -> Batch:
         fields[f"cu_seq_lens_{side}"] = torch.from_numpy(edges.copy())
         fields[f"max_length_{side}"] = int(np.diff(edges).max())
     return fields
+
+
+class Prepared(NamedTuple):
+    """A batch that is ready to be handed out, and what the loader notes when it is."""
+
+    content: Any  # None after the last batch, where the position has the final counts
+    written: list[Written]
+    blocks: Round  # that the content is from
+    position: Position
+    batch: Any  # for a `collate_fn`, its items
+
+
+def prepared(feed: Feed, run: Run, options: LoaderOptions) -> Iterator[list[Prepared]]:
+    """Batches in small groups, since passing one between threads costs about as much as making it."""
+    size, group = options.batch_size, []
+    most = max(1, rows_at_once(run) // size)
+    while (content := feed.take(size)) is not None:
+        shown: Any = shifted(cast(Dense, content)) if options.shift else content
+        if options.collate_fn is not None:
+            batch: Any = as_items(shown, run, source_ids=options.source_ids)
+        elif options.padding_free:
+            batch = without_padding(shown, shifted=options.shift) | kept_columns(shown, run)
+        else:
+            batch = as_batch(shown, run, source_ids=options.source_ids)
+        group.append(Prepared(content, feed.written, feed.blocks, feed.position, batch))
+        if len(group) == most or feed.in_hand < size:
+            yield group
+            group = []
+    yield [Prepared(None, [], [], feed.position, None)]

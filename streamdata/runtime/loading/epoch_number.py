@@ -1,13 +1,8 @@
 """The epoch that `Stream.set_epoch` names, in memory that a DataLoader's persistent workers share."""
 
-import json
 import multiprocessing
 from multiprocessing.context import get_spawning_popen
 from typing import Any
-
-import msgspec
-
-from streamdata.runtime.states.format import StateDict, combine, lane_texts, sealed, unpacked
 
 
 class SharedEpoch:
@@ -34,12 +29,3 @@ class SharedEpoch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is being started gets the same memory, and any other copy gets its own."""
         return SharedEpoch, (self._first, self._shared[0]), vars(self) if get_spawning_popen() else None
-
-
-def marked_as_ended(state: StateDict) -> StateDict:
-    lanes = {lane: unpacked(text, msgspec.Raw) for lane, text in lane_texts(state).items()}
-    return sealed(state["epoch"], state["row"], state["step"], json.loads(state["run"]) | {"ended": True}, lanes)
-
-
-def has_ended(given: Any) -> bool:
-    return "ended" in json.loads(combine(given)["run"])

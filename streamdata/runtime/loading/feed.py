@@ -56,7 +56,9 @@ class Feed:
             parts.append(self._rows.pick(self._order[self._used : stop]))
             self.blocks = self.blocks + self._blocks if self.blocks else self._blocks
             if self._written:
-                self.written += [one for index in range(self._used, stop) for one in self._written.get(index, ())]
+                self.written += [
+                    written for index in range(self._used, stop) for written in self._written.get(index, ())
+                ]
             taken, self._used = taken + stop - self._used, stop
         self._row += taken * self._world_size
         return join(parts) if parts else None
@@ -72,8 +74,8 @@ class Feed:
                 numbers = np.concatenate([block.numbers for block in filled])
                 self._rows, self._order, self._used = pool([block.content for block in filled]), np.argsort(numbers), 0
                 self._written, first = {}, int(numbers.min()) + self._job.run.timeline.first_row
-                for one in (one for block in filled for one in block.written):
-                    self._written.setdefault((one.row - first) // self._world_size, []).append(one)
+                for written in (written for block in filled for written in block.written):
+                    self._written.setdefault((written.row - first) // self._world_size, []).append(written)
                 return True
         return False
 
@@ -82,8 +84,8 @@ class Supply(NamedTuple):
     """How a rank comes by its rows."""
 
     workers: int = 0  # processes; 0 runs the lanes on threads
-    depth: int = 2
-    context: Any = None
+    depth: int = 2  # how many rounds to keep ready
+    context: Any = None  # of multiprocessing
     relay: bool = False
     group: Any = None
     source_ids: bool = False
@@ -97,19 +99,21 @@ def open_feed(run: Run, shard: Shard, start: Position, supply: Supply = Supply()
     run.prepare()
     if not run.length and not start.states():
         first_state(run, start.epoch, 0)  # here, so that it is kept when the workers are gone
-    own = job = Job(run, [shard], start, shard.lanes(run.lanes), supply.depth)
+    hosted = job = Job(run, [shard], start, shard.lanes(run.lanes), supply.depth)
     with ExitStack() as stack:
         if supply.relay:
             from streamdata.runtime.lanes import relay  # it needs torch
 
-            own = relay.hosted_job(job)
+            hosted = relay.hosted_job(job)
         rounds: Iterator[Round] = iter(())
-        if supply.memory and (recalled := supply.memory.recall(own)):
+        if supply.memory and (recalled := supply.memory.recall(hosted)):
             rounds = recalled
-        elif own.lanes:
-            started = worker_rounds(own, supply.workers, supply.context) if supply.workers else threaded_rounds(own)
+        elif hosted.lanes:
+            started = (
+                worker_rounds(hosted, supply.workers, supply.context) if supply.workers else threaded_rounds(hosted)
+            )
             rounds = stack.enter_context(started)
-            rounds = supply.memory.keeping(own, rounds) if supply.memory else rounds
+            rounds = supply.memory.keeping(hosted, rounds) if supply.memory else rounds
         if supply.relay:
             rounds = stack.enter_context(relay.relayed(job, rounds, supply.group))
         if supply.keeps_bookmarks and isinstance(run.length, Steps) and run.length.bookmarks:

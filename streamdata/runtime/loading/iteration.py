@@ -42,11 +42,11 @@ class StreamIterator:
             # A generator that has raised is spent, and would pass for the end of the stream.
             stretches = self._stretches or _stretches(self._run, self._shard, self._position, self._memory)
             self._stretches = None
-            found = next(stretches, None)
+            stretch = next(stretches, None)
             self._stretches = stretches
-            if found is None:
+            if stretch is None:
                 raise StopIteration
-            self._items, self._position = found
+            self._items, self._position = stretch
         item, rows = self._items.popleft(), self._run.program.rows
         return isolated_row(item) if rows and rows.isolate else item
 

@@ -19,19 +19,20 @@ from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.lanes.sharding import Shard, check_batch, warn_of_repeated_work
 from streamdata.runtime.loading.accelerate_support import PreparableLoader
 from streamdata.runtime.loading.audit import AuditLog
-from streamdata.runtime.loading.epoch_number import SharedEpoch, has_ended, marked_as_ended
+from streamdata.runtime.loading.batches import prepared
+from streamdata.runtime.loading.epoch_number import SharedEpoch
 from streamdata.runtime.loading.feed import Supply, open_feed
 from streamdata.runtime.loading.isolation import isolated_batch
 from streamdata.runtime.loading.kept_rounds import kept_rounds_of
+from streamdata.runtime.loading.options import LoaderOptions
 from streamdata.runtime.loading.origins import documents_in, source_names
-from streamdata.runtime.loading.prefetch import LoaderOptions, prepared
-from streamdata.runtime.loading.stats import SourceStats, by_source, of_chain
+from streamdata.runtime.loading.stats import SourceStats, as_metrics, by_source, of_chain
 from streamdata.runtime.loading.trained_place import LoopProgress, OptimizerSteps, TrainedPlace
 from streamdata.runtime.loading.waiting import WaitMeter
 from streamdata.runtime.program.length import Steps
 from streamdata.runtime.run import Run
 from streamdata.runtime.states import resume as resuming
-from streamdata.runtime.states.format import StateDict
+from streamdata.runtime.states.format import StateDict, has_ended, marked_as_ended
 from streamdata.runtime.states.gather import RankCounts, gathered, gathered_counts
 from streamdata.support.errors import ConfigError, StateError
 from streamdata.support.options import Options
@@ -106,7 +107,8 @@ class Loader(PreparableLoader):
     def batches_per_step(self) -> int:
         """How many of this rank's batches make the next step: the gradient accumulation that the layout needs.
 
-        (loss / loader.batches_per_step).backward()
+        Example:
+            (loss / loader.batches_per_step).backward()
         """
         return self._run.timeline.batch_size(self.step) // self._round if self._run.length else 1
 
@@ -119,7 +121,8 @@ class Loader(PreparableLoader):
     def epoch(self) -> int:
         """The epoch that the next batch belongs to, counted from 0.
 
-        print(f"epoch {loader.epoch}, step {loader.step}")
+        Example:
+            print(f"epoch {loader.epoch}, step {loader.step}")
         """
         self._heed_stream()
         timeline = self._run.timeline
@@ -129,7 +132,8 @@ class Loader(PreparableLoader):
     def steps_per_epoch(self) -> list[int]:
         """For a stream that ends with `epochs`, how many steps each epoch has in this run.
 
-        total_steps = sum(loader.steps_per_epoch)
+        Example:
+            total_steps = sum(loader.steps_per_epoch)
         """
         if not (timeline := self._run.timeline).epoch_starts:
             raise TypeError("Only a stream that ends with epochs() knows the steps in each.")
@@ -139,7 +143,8 @@ class Loader(PreparableLoader):
     def source_names(self) -> list[str]:
         """What the numbers in a batch's `source_ids` stand for: the sources, and then the experiments.
 
-        from_web = batch["source_ids"] == loader.source_names.index("web")
+        Example:
+            from_web = batch["source_ids"] == loader.source_names.index("web")
         """
         return source_names(self._run)
 
@@ -147,8 +152,9 @@ class Loader(PreparableLoader):
     def step(self) -> int:
         """The step that the next batch belongs to. Without `steps` or `epochs`, each batch is a step.
 
-        loader.load_state_dict(state)
-        print(f"resuming at step {loader.step}")
+        Example:
+            loader.load_state_dict(state)
+            print(f"resuming at step {loader.step}")
         """
         row = self._position.row
         return self._run.timeline.step_of(row) if self._run.length else -(-row // self._round)
@@ -160,6 +166,7 @@ class Loader(PreparableLoader):
         Each loop counts from its first batch on. If the share passes a tenth for a minute, one warning names the
         slowest stage or source.
 
+        Example:
             print(f"{loader.waiting:.0%} of the time went to waiting")
         """
         return self._wait_meter.share
@@ -285,18 +292,20 @@ class Loader(PreparableLoader):
 
         Each has its `row` in the batch, `start` and `stop` in that row, and its `source`, `file` and `line`.
 
+        Example:
             if loss > 10:
                 print({(piece["file"], piece["line"]) for piece in loader.documents()})
         """
         rows, blocks = self._last
-        found = [piece for block in blocks for piece in documents_in(self._run, block, rows)]
-        return sorted(found, key=lambda piece: (piece["row"], piece["start"]))
+        pieces = [piece for block in blocks for piece in documents_in(self._run, block, rows)]
+        return sorted(pieces, key=lambda piece: (piece["row"], piece["start"]))
 
     def close(self) -> None:
         """Stop the workers and threads of the present loop. The loader keeps its place, and a new loop goes on from it.
 
-        with stream.loader(8) as loader:  # closed at the end of the block
-            batch = next(iter(loader))
+        Example:
+            with stream.loader(8) as loader:  # closed at the end of the block
+                batch = next(iter(loader))
         """
         if not self._ended:
             self._running.close()
@@ -384,6 +393,7 @@ class Loader(PreparableLoader):
 
         To resume on another number of ranks, or to continue the run, save `gather_state()` instead.
 
+        Example:
             torch.save({"model": model.state_dict(), "data": loader.state_dict()}, path)
         """
         state = resuming.save(self._run, self._shard, self._saved_place())
@@ -405,14 +415,11 @@ class Loader(PreparableLoader):
             if state := loader.gather_state(dst=0):
                 Path("state.json").write_text(json.dumps(state))
         """
-        own, shard = self.state_dict(), self._shard
-        if self._is_alone(len(own["lanes"])):
-            return (
-                own
-                if dst is None or dst == (dist.get_rank(self._group) if dist.is_initialized() else shard.rank)
-                else None
-            )
-        return gathered(own, shard.hosted_lanes(self._run.lanes), self._group, dst)
+        state, shard = self.state_dict(), self._shard
+        if self._is_alone(len(state["lanes"])):
+            rank = dist.get_rank(self._group) if dist.is_initialized() else shard.rank
+            return state if dst in (None, rank) else None
+        return gathered(state, shard.hosted_lanes(self._run.lanes), self._group, dst)
 
     def load_state_dict(self, state_dict: StateDict | list[StateDict]) -> None:
         """Go to a saved place, so that the next loop gives the rows that would have come next.
@@ -444,6 +451,7 @@ class Loader(PreparableLoader):
 
         Each source has `records` (read), `delivered`, `tokens`, `passes`, and `drops` and `repairs` by reason.
 
+        Example:
             loader.stats()["web"]["drops"]  # {"min_chars": 12}
         """
         lanes = self._shard.lanes(self._run.lanes)
@@ -456,9 +464,14 @@ class Loader(PreparableLoader):
         Every rank must call it after the same batch, and every rank gets the result. A source that only an earlier
         run had is listed too.
 
+        Example:
             tokens = {name: counts["tokens"] for name, counts in loader.gather_stats().items()}
         """
         return self._gather_stats_and_waiting()[0]
+
+    def _gather_metrics(self) -> dict[str, float]:
+        """What a trainer logs about its data. Every rank must call it."""
+        return as_metrics(*self._gather_stats_and_waiting())
 
     def _gather_stats_and_waiting(self) -> tuple[SourceStats, float]:
         """The waiting is that of the rank that has waited most, since the others wait for it."""

@@ -37,11 +37,10 @@ def with_owners(run: Run, rows: Rows, numbers: Indices, values: Ids) -> tuple[De
     pieces = replace(rows.pieces, tokens=rows.pieces.tokens | {"owners": values})
     dense, written = run.finish(replace(rows, pieces=pieces), numbers)
     places = {number: place for place, number in enumerate((numbers + run.timeline.first_row).tolist())}
-    for index, one in enumerate(written):
-        start = run.timeline.offset_in(one.row, one.position)
-        dense.fields["owners"][places[one.row], max(0, start) : start + len(run.plan.content(one.insertion))] = (
-            -1 - index
-        )
+    for index, placed in enumerate(written):
+        start = run.timeline.offset_in(placed.row, placed.position)
+        stop = start + len(run.plan.content(placed.insertion))
+        dense.fields["owners"][places[placed.row], max(0, start) : stop] = -1 - index
     return dense, written
 
 
@@ -58,11 +57,10 @@ def with_source_ids(run: Run, block: Block) -> Block:
         return block
     sources, shape = block.pieces.tags["source"], run.require_rows("source_ids")
     if block.written:
-        found, written = _owners_in(run, block, sources + 1)
-        experiments = run.plan.experiment_of[run.plan.items[[one.insertion for one in written]]]
-        ids = np.concatenate([np.arange(-1, len(run.program.sources)), len(run.program.sources) + experiments[::-1]])[
-            found
-        ]
+        owners, written = _owners_in(run, block, sources + 1)
+        experiments = run.plan.experiment_of[run.plan.items[[placed.insertion for placed in written]]]
+        id_of_owner = [np.arange(-1, len(run.program.sources)), len(run.program.sources) + experiments[::-1]]
+        ids = np.concatenate(id_of_owner)[owners]
     else:
         ids = Dense.of(_rows_of(block, sources), shape.length, PADDING, isolate=False).fields["input_ids"]
     fields = block.content.fields | {"source_ids": ids.astype(np.int32, copy=False)}
@@ -72,17 +70,17 @@ def with_source_ids(run: Run, block: Block) -> Block:
 def documents_in(run: Run, block: Block, rows: range) -> Iterator[dict[str, Any]]:
     """The pieces of those of the block's rows that are in `rows`, whose places in it are their rows in a batch."""
     pieces = block.pieces
-    own = [(place, rows.index(number)) for place, number in enumerate(block.numbers.tolist()) if number in rows]
+    wanted = [(place, rows.index(number)) for place, number in enumerate(block.numbers.tolist()) if number in rows]
     if not run.program.rows:
-        for place, row in own:
+        for place, row in wanted:
             if pieces.tags["source"][place] != PADDING:
                 yield {"row": row, "start": 0, "stop": int(pieces.tokens[place]), **_origin(run, block, place)}
         return
-    found, written = _owners_in(run, block, np.arange(1, len(pieces.rows) + 1)) if own else (pieces.tokens, [])
-    for place, row in own:
-        edges = [0, *(np.flatnonzero(np.diff(found[place])) + 1).tolist(), len(found[place])]
+    owners, written = _owners_in(run, block, np.arange(1, len(pieces.rows) + 1)) if wanted else (pieces.tokens, [])
+    for place, row in wanted:
+        edges = [0, *(np.flatnonzero(np.diff(owners[place])) + 1).tolist(), len(owners[place])]
         for start, stop in pairwise(edges):
-            if owner := int(found[place, start]):
+            if owner := int(owners[place, start]):
                 origin = _origin(run, block, owner - 1) if owner > 0 else _inserted(run, written[-1 - owner])
                 yield {"row": row, "start": start, "stop": stop, **origin}
 

@@ -22,6 +22,12 @@ def of_chain(run: Run, counts: Counts) -> SourceStats:
     return _readable(added_up(totals_of([source.label for source in sources], counts), earlier))
 
 
+def as_metrics(stats: SourceStats, waiting: float) -> dict[str, float]:
+    """As the trainers log them: `data/waiting`, `data/tokens/NAME` and `data/passes/NAME`."""
+    counts = {f"data/{what}/{name}": source[what] for what in ("tokens", "passes") for name, source in stats.items()}
+    return {"data/waiting": round(waiting, 4)} | counts
+
+
 def _readable(totals: Totals) -> SourceStats:
     stats: SourceStats = {}
     for label, amounts in totals.items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamdata.core.stage import Stage
 from streamdata.runtime.lanes.sharding import Shard, repeated_work
-from streamdata.runtime.loading.prefetch import LoaderOptions
+from streamdata.runtime.loading.options import LoaderOptions
 from streamdata.runtime.run import Run
 from streamdata.sources.source import Source
 from streamdata.support.job_store import job_key, job_store

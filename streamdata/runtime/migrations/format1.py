@@ -22,15 +22,22 @@ from streamdata.transforms.mixing.weighted import Weighted, WeightedState
 from streamdata.transforms.rows.pack import BestFit, Pack, PackState
 
 
+def applies_to(state: dict[str, Any]) -> bool:
+    return bool(state["format_version"] == 1)
+
+
 def fingerprint(facts: Facts) -> Facts:
+    """Without the settings that may now change between a save and a resume."""
     return {key: value for key, value in facts.items() if not key.endswith(("source.on_error", "global_batch_size"))}
 
 
 def timeline(facts: Facts, present: Timeline) -> Timeline:
+    """The steps of the run that saved the state: it had one batch size, and skipped nothing."""
     return replace(present, batch_sizes=((0, facts.get("global_batch_size", 1)),), skips=())
 
 
 def span_state(lane: int, text: str, root: Stage) -> SpanState:
+    """One lane's saved text as a present state of the stages below `root`."""
     row, state, delivered = json.loads(text)
     return SpanState((LaneState(lane, row, _saved(root, state or {}), _counts(delivered), unmarked=True),))
 
@@ -44,8 +51,8 @@ def _saved(stage: Stage | None, state: dict[str, Any]) -> Saved:
     """A stage of None is a source's reader."""
     if stage is not None and (inner := _lone_input(stage, state.get("anchor"))) is not None:
         return _saved(stage, inner).later(state.get("skip", 0))
-    own, inputs = _anchor(stage, state["anchor"]) if "anchor" in state else (None, {})
-    return Saved(own, inputs, state.get("skip", 0), _counts(state.get("counts", {})), state.get("ended", False))
+    anchored, inputs = _anchor(stage, state["anchor"]) if "anchor" in state else (None, {})
+    return Saved(anchored, inputs, state.get("skip", 0), _counts(state.get("counts", {})), state.get("ended", False))
 
 
 def _lone_input(stage: Stage, anchor: Any) -> dict[str, Any] | None:
@@ -72,8 +79,8 @@ def _anchor(stage: Stage | None, anchor: Any) -> tuple[State | None, dict[str, S
             return None, {str(number): _saved(None, state) for number, state in enumerate(anchor)}
         case Weighted():
             given, used_up, reached = (tuple(anchor.get(key, ())) for key in ("given", "used_up", "reached"))
-            own = WeightedState(given, anchor["since"], anchor["elapsed"], used_up, reached)
-            return own, named(stage, anchor["inputs"])
+            mixing = WeightedState(given, anchor["since"], anchor["elapsed"], used_up, reached)
+            return mixing, named(stage, anchor["inputs"])
         case Interleave():
             return None, named(stage, anchor)
         case Take():

@@ -2,10 +2,24 @@
 
 from typing import Any
 
+import msgspec
 from msgspec import structs
 
+from streamdata.continuation.history import History, Listing, Use
+from streamdata.continuation.inherited import Inherited
 from streamdata.core.counts import Counts, summed
 from streamdata.runtime.lanes.spans import SpanState, negative
+
+
+def applies_to(facts: dict[str, Any]) -> bool:
+    """Whether a state's facts are of format 1 or 2."""
+    return "inherited" not in facts
+
+
+def listings_and_inherited(facts: dict[str, Any], sources: msgspec.Raw) -> tuple[dict[str, Listing], Inherited]:
+    """The format kept both in the fact `sources`, which is given unpacked."""
+    listings, histories = msgspec.msgpack.decode(sources, type=tuple[dict[str, Listing], dict[str, History]])
+    return listings, Inherited(facts["first_pass"], histories)
 
 
 def completed(facts: dict[str, Any], labels: list[str], row: int) -> dict[str, Any]:
@@ -31,6 +45,16 @@ def has_had_insertions(facts: dict[str, Any]) -> bool:
 def splits_records(facts: dict[str, Any], label: str) -> bool:
     """Whether the source's records went through a `flat_map`."""
     return any("flat_map" in names for names in _branch_facts(facts["fingerprint"], label, "stages"))
+
+
+def without_marked_parents(history: History) -> History:
+    """These formats marked a record once any of its children had come, and a resume keeps such marks for a while."""
+
+    def unmarked(use: Use) -> Use:
+        return Use(use.reach, {key: structs.replace(marks, bits=b"") for key, marks in use.marked.items()})
+
+    stints = [structs.replace(stint, until=unmarked(stint.until)) for stint in history.stints]
+    return structs.replace(history, stints=stints)
 
 
 def counts_at_anchors(span: SpanState) -> Counts:

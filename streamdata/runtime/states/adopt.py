@@ -7,6 +7,7 @@ import msgspec
 
 from streamdata.continuation.inherited import Continuation
 from streamdata.core.edition import EDITIONS, FIRST, PRESENT
+from streamdata.runtime.migrations import format2
 from streamdata.runtime.program.length import Epochs
 from streamdata.runtime.program.rewrite import restarts_a_mix
 from streamdata.runtime.program.variants import at_commits
@@ -55,7 +56,7 @@ def _past_in(facts: dict[str, Any], run: Run) -> dict[str, Any]:
     if present and present.adopted:
         stays = digest == present.digest
     else:
-        stays = digest is None or (present is not None and not present.old_format and "inherited" in facts)
+        stays = digest is None or (present is not None and not present.old_format and not format2.applies_to(facts))
     if stays:
         return {}
     continued = digest and Continuation(listings_and_inherited(facts)[1], digest, adopted=True)
@@ -78,10 +79,11 @@ def announce(run: Run) -> None:
         "pack cuts conversations, and lets them see each other": isinstance(run.root, Pack) and run.root.has("chat"),
         "sample takes a few clusters of neighbouring records": run.root.has("sample"),
     }
-    if found := [fault for fault, applies in faults.items() if applies]:
+    if applying := [fault for fault, applies in faults.items() if applies]:
         run.notices.warn(
-            f"The state is of edition 1, so the run goes on with that edition's rows. There, {'; and '.join(found)}. "
-            f"To move the run to edition {PRESENT.number}, use continue_from(state) in place of loading the state."
+            f"The state is of edition 1, so the run goes on with that edition's rows. There, "
+            f"{'; and '.join(applying)}. To move the run to edition {PRESENT.number}, use continue_from(state) in "
+            "place of loading the state."
         )
     if any(isinstance(stage, Holdout) and not stage.withheld for stage in stages):
         run.notices.warn(

@@ -38,6 +38,7 @@ def _checksum(*parts: object) -> str:
 
 
 def sealed(epoch: int, row: int, step: int | None, facts: dict[str, Any], lanes: Mapping[int, object]) -> StateDict:
+    """A state with a checksum of its header, and one for each lane that ties it to that header."""
     values = (FORMAT_VERSION, epoch, row, step, json.dumps(facts))
     checksum, texts = _checksum(*values), {lane: packed(state) for lane, state in lanes.items()}
     leaves = {str(lane): f"{_checksum(checksum, lane, text)} {text}" for lane, text in texts.items()}
@@ -45,6 +46,7 @@ def sealed(epoch: int, row: int, step: int | None, facts: dict[str, Any], lanes:
 
 
 def facts_in(state: StateDict) -> dict[str, Any]:
+    """What the state says of its run as a whole, such as the fingerprint."""
     facts: dict[str, Any] = json.loads(state["run"])
     if "obstacle" in facts:
         raise StateError(f"The state is of a stream that could not start. {facts['obstacle']}")
@@ -65,8 +67,8 @@ def combine(given: Any) -> StateDict:
     first, lanes = states[0], dict[str, str]()
     for state in states:
         if state["checksum"] != first["checksum"]:
-            found = differences(*(facts_in(one)["fingerprint"] for one in (first, state)))
-            cause = "; ".join(found) or f"rows {first['row']} and {state['row']}"
+            changes = differences(facts_in(first)["fingerprint"], facts_in(state)["fingerprint"])
+            cause = "; ".join(changes) or f"rows {first['row']} and {state['row']}"
             raise StateError(
                 f"The ranks' states are not from the same run and moment ({cause}). "
                 "Every rank must use the same config and files, and save after the same batch."
@@ -85,7 +87,7 @@ def _check_whole(state: Any) -> None:
         checksum = _checksum(*(state[key] for key in _HEADER))
         leaves = [(int(lane), *leaf.split(" ", 1)) for lane, leaf in state["lanes"].items()]
         whole = checksum == state["checksum"] and all(
-            own == _checksum(checksum, lane, text) for lane, own, text in leaves
+            saved == _checksum(checksum, lane, text) for lane, saved, text in leaves
         )
     except (TypeError, KeyError, ValueError, AttributeError):
         whole = False
@@ -94,3 +96,13 @@ def _check_whole(state: Any) -> None:
             "The state is damaged, or is not a streamdata state: it fails its checksum. "
             "Load another checkpoint, or, if the stream is unchanged, find the place with loader.seek(step)."
         )
+
+
+def marked_as_ended(state: StateDict) -> StateDict:
+    """The state, saying also that its loop has ended, so that a resume begins the next epoch."""
+    lanes = {lane: unpacked(text, msgspec.Raw) for lane, text in lane_texts(state).items()}
+    return sealed(state["epoch"], state["row"], state["step"], json.loads(state["run"]) | {"ended": True}, lanes)
+
+
+def has_ended(given: Any) -> bool:
+    return "ended" in json.loads(combine(given)["run"])

@@ -9,13 +9,15 @@ from streamdata.runtime.states.format import StateDict, combine
 from streamdata.support.errors import StateError
 
 
-def gathered(own: StateDict, hosted: list[int], group: Any, dst: int | None) -> StateDict | None:
+def gathered(local: StateDict, hosted: list[int], group: Any, dst: int | None) -> StateDict | None:
+    """The state of all ranks, to which this one adds the `hosted` lanes of its own. With `dst`, others get None."""
     if not dist.is_initialized():
         raise StateError(
             "gather_state needs torch.distributed. Call init_process_group, "
             "or collect each rank's state_dict() and load the list."
         )
-    part = (own["checksum"], own["row"], {lane: leaf for lane, leaf in own["lanes"].items() if int(lane) in hosted})
+    hosted_leaves = {lane: leaf for lane, leaf in local["lanes"].items() if int(lane) in hosted}
+    part = (local["checksum"], local["row"], hosted_leaves)
     parts: list[Any] = [None] * dist.get_world_size(group)
     if dst is None:
         dist.all_gather_object(parts, part, group=group)
@@ -25,13 +27,13 @@ def gathered(own: StateDict, hosted: list[int], group: Any, dst: int | None) -> 
         if not receives:
             return None
     for rank, (checksum, row, _) in enumerate(parts):
-        if checksum != own["checksum"]:
-            cause = f"is at row {row}, and this one at {own['row']}" if row != own["row"] else "has another stream"
+        if checksum != local["checksum"]:
+            cause = f"is at row {row}, and this one at {local['row']}" if row != local["row"] else "has another stream"
             raise StateError(
                 f"The ranks' states are not from the same run and moment: rank {rank} {cause}. "
                 "Every rank must use the same config and files, and save after the same batch."
             )
-    return combine(own | {"lanes": {lane: leaf for _, _, lanes in parts for lane, leaf in lanes.items()}})
+    return combine(local | {"lanes": {lane: leaf for _, _, lanes in parts for lane, leaf in lanes.items()}})
 
 
 class RankCounts(NamedTuple):

@@ -9,6 +9,7 @@ from streamdata.continuation.history import History, Listing, Withholding
 from streamdata.continuation.inherited import Inherited, least_withheld
 from streamdata.core.timeline import Timeline
 from streamdata.insertion.orders import RunOrders
+from streamdata.runtime.migrations import format2
 from streamdata.runtime.run import Run
 from streamdata.runtime.states.format import packed, unpacked
 
@@ -17,7 +18,7 @@ _packed_orders: "WeakKeyDictionary[Run, str]" = WeakKeyDictionary()
 
 
 def lasting_facts(run: Run, row: int) -> dict[str, Any]:
-    """All but the last are the same at every row of a run, and are packed once."""
+    """The facts that a later run continues from. All but `trained` are the same at every row, and are packed once."""
     if run not in _packed_sources:
         sources = run.program.sources
         inherited = run.continued.to_save(run.edition, sources) if run.continued else Inherited(0, {})
@@ -38,22 +39,21 @@ def lasting_facts(run: Run, row: int) -> dict[str, Any]:
 
 def listings_and_inherited(facts: dict[str, Any]) -> tuple[dict[str, Listing], Inherited]:
     """The files of the state's own run, and what that had inherited."""
-    if "inherited" in facts:
-        return unpacked(facts["sources"], dict[str, Listing]), unpacked(facts["inherited"], Inherited)
-    listings, histories = unpacked(facts["sources"], tuple[dict[str, Listing], dict[str, History]])
-    return listings, Inherited(facts["first_pass"], histories)
+    if format2.applies_to(facts):
+        return format2.listings_and_inherited(facts, unpacked(facts["sources"], msgspec.Raw))
+    return unpacked(facts["sources"], dict[str, Listing]), unpacked(facts["inherited"], Inherited)
 
 
 def described(history: History, facts: dict[str, Any], source: int, withheld_before: Withholding | None) -> History:
-    """With the filters that its records met, and what was withheld of them."""
-    own = msgspec.convert(facts["withheld"][source], Withholding)
-    withheld = least_withheld([one for one in (own if history.has_begun else None, withheld_before) if one])
+    """A source's history, with the filters that its records met, and what was withheld of them."""
+    in_this_run = msgspec.convert(facts["withheld"][source], Withholding) if history.has_begun else None
+    withheld = least_withheld([withholding for withholding in (in_this_run, withheld_before) if withholding])
     filters = tuple(facts["filters"][source]) if "filters" in facts else msgspec.UNSET
     return msgspec.structs.replace(history, filters=filters, withheld=withheld or msgspec.UNSET)
 
 
 def handed_on(inherited: Inherited, facts: dict[str, Any]) -> Inherited:
-    """With what the state's own run has inserted and trained on."""
+    """What the next run inherits: all that the state's run had, and what that has inserted and trained on."""
     inherited = inherited._replace(accounts={}, remembered=(), withheld={}, holdout=facts["holdout"])
     if "trained" not in facts:
         return inherited

@@ -12,7 +12,7 @@ from msgspec import structs
 from streamdata.continuation.history import History, Listing, Stint, Use
 from streamdata.continuation.inherited import Continuation, Inherited, added_up
 from streamdata.runtime.lanes.spans import SpanState
-from streamdata.runtime.migrations import format1_usage, format2
+from streamdata.runtime.migrations import format1, format1_usage, format2
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import LaneState
 from streamdata.runtime.states.format import STATE_FILE, StateDict, combine, facts_in, lane_texts, unpacked
@@ -21,7 +21,6 @@ from streamdata.runtime.states.totals import totals_in
 from streamdata.sources.listing import absolute
 from streamdata.sources.stores.retry import redact
 from streamdata.support.errors import StateError
-from streamdata.support.log import warn
 
 
 class MissingStateError(StateError):
@@ -31,8 +30,8 @@ class MissingStateError(StateError):
 def read_state(given: Any) -> StateDict:
     """From a state, a list of the ranks' states, or the path of either as JSON or of a Trainer checkpoint."""
     listed = given if isinstance(given, list | tuple) else [given]
-    found = [_read_file(os.fspath(one)) if isinstance(one, str | os.PathLike) else one for one in listed]
-    return combine([state for one in found for state in (one if isinstance(one, list) else [one])])
+    contents = [_read_file(os.fspath(entry)) if isinstance(entry, str | os.PathLike) else entry for entry in listed]
+    return combine([state for content in contents for state in (content if isinstance(content, list) else [content])])
 
 
 def _read_file(path: str) -> Any:
@@ -53,6 +52,7 @@ def _read_file(path: str) -> Any:
 
 
 def continuation_of(given: Any, run: Run) -> Continuation:
+    """What `run` takes over when it continues a state, which is given in any form that `read_state` takes."""
     state = read_state(given)
     facts, texts = facts_in(state), lane_texts(state)
     lanes = facts["fingerprint"].get("lanes", 1)
@@ -62,7 +62,7 @@ def continuation_of(given: Any, run: Run) -> Continuation:
             "Give loader.gather_state(), or a list of every rank's state_dict()."
         )
     listings: Mapping[str, Listing | None]
-    if state["format_version"] == 1:
+    if format1.applies_to(state):
         listings, spans = format1_usage.usage(
             facts["fingerprint"], facts["weights"], state["epoch"], state["row"], texts, run
         )
@@ -70,32 +70,27 @@ def continuation_of(given: Any, run: Run) -> Continuation:
     else:
         listings, inherited = listings_and_inherited(facts)
         spans = {lane: unpacked(text, SpanState) for lane, text in texts.items()}
-    if state["row"] and any(piece.unmarked for span in spans.values() for piece in span.pieces):
-        warn(
-            "continue_from: this state has format 1, which does not say exactly which records were used. Up to a "
-            "shuffle window or a block in each lane may come again; so may the present pass over a take or sample, and "
-            "the last block of each open file where a source's files have changed. To repeat nothing, load the state "
-            "with the old config, take a step, and save it again."
-        )
+    if state["row"]:
+        format1_usage.warn_if_inexact(spans.values())
     first_pass = inherited.first_pass + (0 if facts.get("epochs_go_on") else state["epoch"])
-    own: dict[str, History] = {}
+    of_this_run: dict[str, History] = {}
     for number, (label, listing) in enumerate(listings.items()):
         if listing is not None:
             history = History(
                 listing, len(listing.names), lanes, first_pass, facts.get("laps", 0), _stints(spans, number)
             )
             account = inherited.accounts.get(label, msgspec.UNSET)
-            own[label] = structs.replace(history.after(inherited.histories.get(label)), account=account)
-    histories = inherited.histories | own  # a source that a run leaves out is remembered for the next
-    left_out = {label: history for label, history in inherited.histories.items() if label not in own}
+            of_this_run[label] = structs.replace(history.after(inherited.histories.get(label)), account=account)
+    histories = inherited.histories | of_this_run  # a source that a run leaves out is remembered for the next
+    left_out = {label: history for label, history in inherited.histories.items() if label not in of_this_run}
     homes = dict(zip(listings, next((span.homes for span in spans.values() if span.homes), ()), strict=False))
-    if old_format := state["format_version"] < 3:
+    if old_format := format2.applies_to(facts):
         facts = format2.completed(facts, list(listings), state["row"])
-    for label, history in own.items():
+    for label, history in of_this_run.items():
         history = described(history, facts, list(listings).index(label), inherited.withheld.get(label))
         if format2.splits_records(facts, label) if old_format else history.reaches[0].lineage:
-            history = _without_marked_parents(history)
-        own[label] = structs.replace(history, home=homes.get(label, msgspec.UNSET))
+            history = format2.without_marked_parents(history)
+        of_this_run[label] = structs.replace(history, home=homes.get(label, msgspec.UNSET))
     totals = added_up(inherited.totals, totals_in(list(listings), spans.values()))
     return Continuation(
         handed_on(inherited, facts)._replace(
@@ -103,7 +98,7 @@ def continuation_of(given: Any, run: Run) -> Continuation:
         ),
         xxhash.xxh64_hexdigest(msgspec.msgpack.encode(histories)),
         step=state["step"],
-        generations=(own, *([left_out] if left_out else []), *inherited.remembered),
+        generations=(of_this_run, *([left_out] if left_out else []), *inherited.remembered),
         names=list(listings),
         edition=facts["fingerprint"].get("edition", 1),
         old_format=old_format,
@@ -112,6 +107,7 @@ def continuation_of(given: Any, run: Run) -> Continuation:
 
 
 def _stints(spans: Mapping[int, SpanState], source: int) -> list[Stint]:
+    """From where to where the run has gone in each lane of a source."""
     stints = []
     for _, span in sorted(spans.items()):
         for piece, start in zip(span.pieces, span.starts or [None] * len(span.pieces), strict=True):
@@ -119,15 +115,6 @@ def _stints(spans: Mapping[int, SpanState], source: int) -> list[Stint]:
         if span.idle:
             stints.append(Stint(span.idle.index, _use(span.idle, source)))
     return stints
-
-
-def _without_marked_parents(history: History) -> History:
-    """Older formats marked a record once any of its children had come, and a resume keeps such marks for a while."""
-
-    def without(use: Use) -> Use:
-        return Use(use.reach, {key: structs.replace(marks, bits=b"") for key, marks in use.marked.items()})
-
-    return structs.replace(history, stints=[structs.replace(one, until=without(one.until)) for one in history.stints])
 
 
 def _use(state: LaneState, source: int) -> Use:

@@ -86,6 +86,7 @@ def _first_open_step(run: Run, row: int) -> int:
 
 
 def save(run: Run, shard: Shard, position: Position) -> StateDict:
+    """The state of a position: its lanes, and the facts by which `load` knows the run again."""
     row, states = position.row, position.states()
     lanes = states if row else dict.fromkeys(shard.lanes(run.lanes), SpanState()) | states
     if run.obstacle:  # torch.distributed.checkpoint asks for a state, to learn its keys, before it loads one
@@ -108,7 +109,9 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
     for lane, span in (lanes := dict(lanes)).items():
         pieces = span.pieces or (() if span.idle else [first_state(run, position.epoch + laps, lane)])
         tidied = (piece.tidied(run.program.root, run.lane(piece.index, position.epoch + laps)) for piece in pieces)
-        homes = (home_of(one.location.catalog, 0, one.listing.names[0]) for one in run.program.sources if lane == 0)
+        homes = (
+            home_of(source.location.catalog, 0, source.listing.names[0]) for source in run.program.sources if lane == 0
+        )
         lanes[lane] = structs.replace(
             span,
             pieces=tuple(tidied),
@@ -122,14 +125,14 @@ def save(run: Run, shard: Shard, position: Position) -> StateDict:
 def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -> tuple[Run, Position]:
     """The position, and the run with the edition, the past and the Hub commits that the state was saved with."""
     state = combine(given)
-    facts, row, step, old = facts_in(state), state["row"], state["step"], state["format_version"] == 1
+    facts, row, step, is_format1 = facts_in(state), state["row"], state["step"], format1.applies_to(state)
     run = as_saved(run, facts)
-    saved = {"edition": 1} | (format1.fingerprint(facts["fingerprint"]) if old else facts["fingerprint"])
-    if found := differences(saved, json.loads(json.dumps(run.fingerprint))):
-        listed = "".join(f"\n  {line}" for line in found[:12])
+    saved = {"edition": 1} | (format1.fingerprint(facts["fingerprint"]) if is_format1 else facts["fingerprint"])
+    if changes := differences(saved, json.loads(json.dumps(run.fingerprint))):
+        listed = "".join(f"\n  {line}" for line in changes[:12])
         raise StateError(f"The state was saved from another stream:{listed}\nRestore what changed. {_WAY_ON}")
     run.prepare()
-    if old:
+    if is_format1:
         then = format1.timeline(facts["fingerprint"], run.timeline)
         facts |= {"past": _past(run, then, row), "open_step": then.step_of(max(0, row - 1)) + 1}
     _check_past(run, facts, row, step)
@@ -140,7 +143,8 @@ def load(run: Run, given: Any, needed_lanes: list[int], rows_at_once: int = 1) -
         )
     texts = lane_texts(state).items()
     lanes = {
-        n: format1.span_state(n, text, run.program.root) if old else unpacked(text, SpanState) for n, text in texts
+        n: format1.span_state(n, text, run.program.root) if is_format1 else unpacked(text, SpanState)
+        for n, text in texts
     }
     if row and (missing := [lane for lane in needed_lanes if lane not in lanes]):
         raise StateError(
@@ -159,10 +163,10 @@ def _check_past(run: Run, facts: dict[str, Any], row: int, step: int | None) -> 
         )
     if run.timeline.end_step is not None and (step or 0) > run.timeline.end_step:
         raise StateError(f"The state is at step {step}, beyond this run's end. Make the run longer. {_WAY_ON}")
-    if found := differences(facts["past"], _past(run, run.timeline, row)):
+    if changes := differences(facts["past"], _past(run, run.timeline, row)):
         raise StateError(
-            f"The steps behind the cursor differ: {'; '.join(found)}. The past cannot be rewritten. Keep it as it was, "
-            f"and put a new batch size or a skip at step {facts['open_step']} or later. {_WAY_ON}"
+            f"The steps behind the cursor differ: {'; '.join(changes)}. The past cannot be rewritten. Keep it as it "
+            f"was, and put a new batch size or a skip at step {facts['open_step']} or later. {_WAY_ON}"
         )
     if facts["insertions"] != (present := _insertions_before(run, row)):
         raise StateError(
