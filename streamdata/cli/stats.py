@@ -12,7 +12,7 @@ from streamdata.support.errors import ConfigError
 from streamdata.support.log import progress_bar, warn
 from streamdata.support.redaction import redact
 
-_MOST_PHASES = 6
+_MOST_PHASES, _MOST_NAMED = 6, 8
 
 
 def stats(
@@ -96,7 +96,7 @@ def _mixing(mixing: dict[str, Any]) -> str:
     advice = " Add shuffle to mix it." * (not mixing["shuffled"] and mixing["units"] < ideal["units"])
     return (
         f"Step {mixing['step']:,}{part} draws its {mixing['documents']:,} documents from {mixing['files']:,} file(s) "
-        f"and {mixing['units']:,} unit(s). A true shuffle would draw on about {ideal['files']:,} and "
+        f"and {mixing['units']:,} unit(s). A true shuffle of each source would draw on about {ideal['files']:,} and "
         f"{ideal['units']:,}.{advice}"
     )
 
@@ -116,7 +116,8 @@ def _totals(report: dict[str, Any]) -> list[str]:
     if report["padding"] is not None:
         lines += [f"Rows per epoch: {report['rows_per_epoch']:,}", f"Padding: {report['padding']:.2%}"]
     if lasting := {name: s["steps_per_epoch"] for name, s in report["sources"].items() if "steps_per_epoch" in s}:
-        each = ", ".join(f"{name} {steps:,}" for name, steps in lasting.items())
+        soonest = sorted(lasting, key=lasting.__getitem__)[:_MOST_NAMED]
+        each = ", ".join(f"{name} {lasting[name]:,}" for name in soonest) + ", …" * (len(lasting) > _MOST_NAMED)
         lines.append(f"Steps until a source starts over, at its mean share: {each}")
     elif "steps_per_epoch" in report:
         lines.append(f"Steps per epoch: {report['steps_per_epoch']:,}")

@@ -7,21 +7,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from streamdata.core.chunks import Documents, Records, Rows
-from streamdata.core.counts import Count, Counts, kept, summed
-from streamdata.core.cursor import Cursor
+from streamdata.core.chunks import Documents, Items, Records, Rows
+from streamdata.core.counts import Count, Counts, holding_back, kept, summed
+from streamdata.core.cursor import Cursor, Scope
 from streamdata.core.lane import Lane
-from streamdata.core.stage import Stage
+from streamdata.core.stage import PerItem, Stage
 from streamdata.inspection.parts import is_indivisible, parts_of
 from streamdata.runtime.loading.stats import by_source
 from streamdata.runtime.run import Run
 from streamdata.runtime.runner import Deliveries
+from streamdata.sources.source import Source
 from streamdata.support.log import Progress
 from streamdata.transforms.mixing.interleave import Interleave
 from streamdata.transforms.mixing.shuffle import Shuffle, ShuffleOptions
-from streamdata.transforms.rows.pack import Pack
+from streamdata.transforms.rows.pack import BestFit, Pack
 
-_OPEN_UNITS = 4  # in each of several lanes
+_OPEN_UNITS, _OPEN_UNITS_IN_ALL = 4, 64  # of a source in each lane, or more if those are few
 _OPEN_UNITS_ALONE, _DOCUMENTS_ALONE = 16, 2048  # of a source that is sampled on its own
 _SAMPLE_WINDOW = ShuffleOptions(buffer=1 << 8)
 
@@ -49,6 +50,24 @@ class _ComparedLane(Lane):
         return Lane.key(replace(self, index=0), *purpose)
 
 
+@dataclass(frozen=True, eq=False)
+class _WithoutReadAhead(PerItem[Items, Items]):
+    """Leaves out of a source's counts what its readers still hold, or a sample would seem to lose less to filters."""
+
+    name = "sampled"
+
+    def columns_needed(self, later: frozenset[str] | None) -> frozenset[str] | None:
+        return later
+
+    def apply(self, chunk: Items, scope: Scope) -> Items:
+        scope.count_each(chunk.tags, "given")
+        scope.read_ahead = {}
+        given = {key.source: amount for key, amount in scope.counts.items()}
+        for key, amount in holding_back(scope.totals(), given).items():
+            scope.read_ahead |= {Count(key.source, "records"): -amount} if key.what == "held" else {key: amount}
+        return chunk
+
+
 def sampled_lanes(lanes: int, most: int) -> list[int]:
     """One of each group of neighbours, each at another place in its group: lanes at equal distances read alike."""
     count = min(lanes, most)
@@ -62,7 +81,8 @@ def measure_lanes(
     indices = sampled_lanes(run.lanes, run.lanes if limit is None else most_lanes)
     lanes = [replace(run.lane(index), levels_left_over=0) for index in indices]
     lanes = [_ComparedLane(**vars(lane)) for lane in lanes] if compares_lanes else lanes
-    return _measure(run, run, run.of_tree(_measured_tree(run)).program.root, lanes, _OPEN_UNITS, limit, progress)
+    units = max(_OPEN_UNITS, _OPEN_UNITS_IN_ALL // len(lanes) // len(run.program.sources))
+    return _measure(run, run, run.of_tree(_measured_tree(run)).program.root, lanes, units, limit, progress)
 
 
 def measure_sources(run: Run, wanted: Collection[int], progress: Progress) -> Measure:
@@ -90,16 +110,20 @@ def histogram(by_bits: Counter[int]) -> list[dict[str, int]]:
 def _measured_tree(run: Run) -> Stage:
     """One pass over every source. What the weights make of those is for the projection to say."""
 
-    def without_weights(stage: Stage) -> Stage:
+    def plain(stage: Stage) -> Stage:
         if is_indivisible(stage, run):
-            return stage
-        inputs = tuple(map(without_weights, stage.inputs.values()))
-        if isinstance(stage, Interleave):
-            return Interleave(stage.names, inputs)
+            return stage if stage.inputs else _WithoutReadAhead(stage)
+        inputs = tuple(map(plain, stage.inputs.values()))
+        if stage.mixes:
+            return Interleave(tuple(stage.inputs), inputs)
         # Units in seeded order make a fair sample; a window would only read further ahead.
-        return (replace(stage, options=_SAMPLE_WINDOW) if isinstance(stage, Shuffle) else stage).with_inputs(*inputs)
+        return inputs[0] if isinstance(stage, Shuffle) else stage.with_inputs(*inputs)
 
-    return without_weights(run.tree.input if isinstance(run.tree, Pack) else run.tree)
+    tree = plain(run.tree.input if isinstance(run.tree, Pack) else run.tree)
+    shuffle = next((stage for stage in run.tree.walk() if isinstance(stage, Shuffle)), None)
+    if shuffle and isinstance(tree, BestFit):  # whose padding depends on the order
+        return tree.with_inputs(replace(shuffle, input=tree.input, options=_SAMPLE_WINDOW))
+    return tree
 
 
 def _measure(
@@ -123,7 +147,9 @@ def _measure(
             rows = sum(amount for key, amount in counts.items() if key.what == "tokens") / run.program.rows.length
         measure.lane_rows.append(rows / part)
     measure.rows = sum(measure.lane_rows) * scale
-    measure.sources = by_source(measured, _scaled_counts(read, delivered, estimated=measure.estimated), measured.lanes)
+    measure.sources = by_source(
+        measured, _scaled_counts(root, read, delivered, estimated=measure.estimated), measured.lanes
+    )
     for source, counted in zip(measured.program.sources, measure.sources.values(), strict=True):
         lengths = Counter({bits: n for (number, bits), n in measure.lengths.items() if number == source.number})
         counted |= {"size_known": sized or source.paced, "lengths": histogram(lengths)}
@@ -167,13 +193,16 @@ def _tally(items: Records | Documents, measure: Measure) -> None:
         measure.labels.update(zip(map(int, decisions), tools, strict=True))
 
 
-def _scaled_counts(read: Counts, delivered: Counts, *, estimated: bool) -> Counts:
+def _scaled_counts(root: Stage, read: Counts, delivered: Counts, *, estimated: bool) -> Counts:
     """What was read, scaled for each source as its deliveries were."""
     counts = {key: float(round(amount)) for key, amount in delivered.items()}
-    scales = {}
-    for source in {key.source for key in read}:
-        due = kept(source, read)
-        scales[source] = max(1, counts.get(Count(source, "delivered"), 0) / due) if estimated and due > 0 else 1
+    selections = (stage for stage in root.walk() if stage.selects)
+    selected = {leaf.number for stage in selections for leaf in stage.walk() if isinstance(leaf, Source)}
+    due = {source: kept(source, read) for source in {key.source for key in read}}
     for key, amount in read.items():
-        counts[key] = amount * scales[key.source] if key.what == "passes" else round(amount * scales[key.source])
+        # Records and drops take in what a shuffle still holds; passes do not. What a selection holds never comes.
+        held = 0 if key.what == "passes" or key.source in selected else read.get(Count(key.source, "held"), 0)
+        stands_for, whole = due[key.source] + held, counts.get(Count(key.source, "delivered"), 0)
+        scaled = amount * (max(1, whole / stands_for) if estimated and stands_for > 0 else 1)
+        counts[key] = scaled if key.what == "passes" else round(scaled)
     return counts

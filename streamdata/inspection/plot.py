@@ -19,7 +19,8 @@ Sources = dict[str, dict[str, Any]]
 
 _COLOURS = [colour for number, colour in enumerate(colormaps["tab10"](range(10))) if number != 7]  # which is grey
 _REASON_COLOURS = colormaps["tab20b"]([0, 11, 12, 7, 19, 3, 8])  # unlike those of the sources
-_OTHERS = "0.72"
+_OTHERS, _OTHERS_IN_TURN = "0.72", "0.84"
+_THINNEST_BAND = 0.01  # thinner ones would only shimmer
 _MOST_REPEATED = 2  # are named beside the largest, however small they are
 _MOST_BARS, _MOST_REASONS, _LONGEST_NAME = 12, 6, 28
 _STYLE = {
@@ -83,9 +84,12 @@ def _label(name: str, longest: int = _LONGEST_NAME) -> str:
 def _draw_shares(
     axes: Axes, steps: np.ndarray, shares: dict[str, list[float]], colours: dict[str, Any], unit: str
 ) -> None:
-    others = sum((np.array(shares[name]) for name in shares if name not in colours), np.zeros(len(steps) - 1))
-    layers = [np.append(layer, layer[-1]) for layer in (*(shares[name] for name in colours), others)]
-    axes.stackplot(steps, layers, colors=[*colours.values(), _OTHERS], step="post", linewidth=0)
+    others = sorted((name for name in shares if name not in colours), key=lambda name: -sum(shares[name]))
+    banded = [name for name in others if np.mean(shares[name]) >= _THINNEST_BAND]
+    rest = sum((np.array(shares[name]) for name in others[len(banded) :]), np.zeros(len(steps) - 1))
+    layers = [np.append(layer, layer[-1]) for layer in (*(shares[name] for name in (*colours, *banded)), rest)]
+    greys = [_OTHERS_IN_TURN if before_rest % 2 else _OTHERS for before_rest in range(len(banded), -1, -1)]
+    axes.stackplot(steps, layers, colors=[*colours.values(), *greys], step="post", linewidth=0)
     axes.set(title=f"Share of the {unit}", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 

@@ -160,6 +160,8 @@ class _WeightedMix(_Mix):
                 break
             amounts[over], free = self._rooms[over], free & ~over
             self.held_back |= over
+        if rows >= self._rooms.sum() * (1 - _ROUNDING):
+            self.held_back |= self._weights > 0
         self._hand_down(amounts)
 
     def _weights_in_rows(self, step: float) -> np.ndarray:

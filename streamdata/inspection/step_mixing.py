@@ -21,6 +21,7 @@ from streamdata.transforms.mixing.shuffle import Shuffle
 from streamdata.transforms.mixing.take import Take
 
 _FILES_OPENED = 4  # of a source, to tell how large its units are
+_MOST_READERS = 512  # sources times lanes: each lane must fill every source's shuffle
 _ENOUGH_FILES = 64
 _DEEP_ENOUGH = 0.75  # of a file
 
@@ -29,6 +30,7 @@ def step_mixing(run: Run, sources: dict[str, dict[str, Any]], most_lanes: int) -
     """The files and units that the first step draws on, beside those of as many documents drawn at random."""
     timeline = run.program.timeline
     size = timeline.batch_size(timeline.first_step)
+    most_lanes = min(most_lanes, max(2, _MOST_READERS // len(sources)))
     lanes, parts = sampled_lanes(min(run.lanes, size), most_lanes), []
     for lane in lanes:
         with closing(LaneRunner(run.program.root, run.lane(lane))) as runner:
@@ -57,9 +59,14 @@ def _drawn_at_random(catalog: Catalog, drawn: Tags, documents: int) -> np.ndarra
     counts = [np.count_nonzero(catalog.open(file).weights) for file in opened]
     sizes = catalog.sizes.astype(float)
     units = np.maximum(1, np.round(sizes * sum(counts) / sizes[opened].sum())) if max(counts) > 1 else sizes * 0 + 1
-    in_file, passed_over = documents * sizes / sizes.sum(), max(0.0, 1 - len(drawn) / max(1, documents))
-    expected = [(1 - passed_over**in_file).sum(), units @ (1 - passed_over ** (in_file / units))]
-    return np.asarray(np.minimum(expected, len(drawn)))
+    count, documents = len(drawn), max(len(drawn), documents)
+
+    def chance_of_a_draw(share: np.ndarray) -> np.ndarray:
+        """Of two bounds on the hypergeometric chance, the closer."""
+        return np.asarray(1 - np.minimum((1 - share) ** count, (1 - count / documents) ** (share * documents)))
+
+    shares = sizes / sizes.sum()
+    return np.asarray(np.minimum([chance_of_a_draw(shares).sum(), units @ chance_of_a_draw(shares / units)], count))
 
 
 def beginnings(run: Run, sources: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import yaml
 
 import streamdata as sd
 from tests.helpers.data import write_jsonl, write_shards
+from tests.helpers.jobs import ROOT
 
 SIZES = {"web": (3000, 30), "code": (400, 12), "math": (120, 6)}
 TOKENS = {"by": "tokens"}
@@ -30,6 +31,7 @@ NESTED = {
 }
 SKILLS = NESTED["skills"] | {"mix": {"weights": {"code": 1, "math": 3}, "until": "all_exhausted", **TOKENS}}
 BY_SCORE = {"multiply": {"by": "score", "factors": {0: 0, 1: 1, 2: 2.5}}}
+LONG = {"filter": {"min_chars": 9}}
 RUNS = {
     "multiply": {"sources": FLAT | {"math": source("math", {"multiply": 3})}},
     "schedule": {"mix": {"weights": LATE, **TOKENS}, "training": {"global_batch_size": {0: 8, 30: 24}}},
@@ -151,6 +153,7 @@ def test_check_fails_with_a_budget_that_the_caps_can_fill(cli, corpus):
     largest = cli("stats", config, "--json")["largest_budget"]
     assert largest["num_tokens"] == pytest.approx(1.5 * tokens, rel=0.05)
     shown = cli("check", config, code=2)
+    assert shown.count("1.5, binds") == 3
     assert "cannot fill the run" in shown and "valid" not in shown
     steps = int(shown.partition("tokens, or ")[2].split()[0])
     assert steps == pytest.approx(largest["num_steps"], rel=0.05)
@@ -190,3 +193,22 @@ def test_a_small_source_beside_a_large_one_is_counted_exactly(cli):
     config = written({"sources": {"large": source("large"), "tiny": source("tiny.jsonl")}})
     report = cli("stats", config, "--limit", 500, "--json")
     assert report["estimated"] and report["sources"]["tiny"]["tokens"] == 12
+
+
+@pytest.mark.parametrize("transforms", [[LONG], ["shuffle", LONG], [LONG, "shuffle"]])
+def test_an_estimate_does_not_count_what_is_read_ahead(cli, transforms):
+    write_jsonl("large.jsonl", [{"text": "x" * (5 + n % 2 * 20)} for n in range(40_000)])
+    config = written({"sources": {"large": source("large.jsonl")}, "transforms": transforms})
+    large = cli("stats", config, "--limit", 300, "--json")["sources"]["large"]
+    counts = (large["records"], large["drops"]["min_chars"], large["delivered"])
+    assert counts == pytest.approx((40_000, 20_000, 20_000), rel=0.05)
+
+
+def test_the_two_stage_recipe_goes_as_foreseen(cli, monkeypatch):
+    for stage in ("stage1.yaml", "stage2.yaml"):
+        config = ROOT / "configs" / "two_stage" / stage
+        foreseen, loader = cli("check", config, "--json")["sources"], sd.from_config(config).loader(8)
+        real = sum(tokens_by_step(loader), Counter())
+        assert {name: source["tokens_in_run"] for name, source in foreseen.items()} == pytest.approx(real, rel=0.05)
+        Path("state.json").write_text(json.dumps(loader.state_dict()))
+        monkeypatch.setenv("STAGE1_STATE", str(Path("state.json").resolve()))
