@@ -1,7 +1,8 @@
-"""The figures in the README and the manual are the benchmark's own."""
+"""The figures in the README and the manual are the benchmark's own, and its peer does the same work."""
 
 import re
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,10 +10,14 @@ import pytest
 
 from benchmarks import runner
 from benchmarks.cases.catalog import CASES, Case
+from benchmarks.cases.workloads import Workload
+from benchmarks.inputs import tokenizer_files
 from benchmarks.inputs.corpus import Corpus, write_jsonl
+from benchmarks.measuring.isolation import isolated
+from benchmarks.peers import hf_datasets
 from benchmarks.reporting import documents, tables
 from benchmarks.reporting.results import Results
-from benchmarks.settings import BenchmarkError
+from benchmarks.settings import GPT2, BenchmarkError
 
 ROOT = Path(__file__).parents[1]
 MACHINE = {"cores": 2, "cpu": "some", "memory_gb": 8, "versions": {}}
@@ -88,3 +93,25 @@ def test_figures_of_two_corpora_are_never_combined(tmp_path):
         results.begin(corpus("new"), MACHINE, keep=True)
     results.begin(corpus("new"), MACHINE, keep=False)
     assert not results.runs("long", "streamdata")
+
+
+def test_datasets_packs_every_kept_record_of_every_file(tmp_path):
+    """Or the peer's rate would be of other work than ours."""
+    tokenizer_files.download(tmp_path, GPT2)
+    work = Workload(Corpus(tmp_path), tokenizer_files.TokenizerFiles(tmp_path))
+    kept = set()
+    for file in range(4):
+        texts = [f"Record {number} of file {file} says:" + " more" * 200 for number in range(100)]
+        write_jsonl(tmp_path / f"jsonl/web/{file}.jsonl", [{"text": text} for text in [*texts, "Too short."]])
+        kept.update(texts)
+    tokenizer = work.tokenizer.load()
+
+    def of_each_worker():
+        """The texts of several epochs, less those that a batch cuts."""
+        workers, batches = ([], []), hf_datasets.documents(work)
+        while min(map(len, workers)) < 800:
+            _, *texts, _ = tokenizer.decode(next(batches)["input_ids"].flatten()).split(tokenizer.eos_token)
+            workers[int(texts[0].split()[4]) % 2].extend(texts)
+        return workers
+
+    assert set(chain.from_iterable(isolated(of_each_worker))) == kept

@@ -1,10 +1,9 @@
-"""How well `shuffle()` mixes a corpus that is sorted by site, and what that costs."""
+"""How well `shuffle()` mixes a corpus that is sorted by site."""
 
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from time import perf_counter
 
 import pyarrow as pa
 
@@ -12,7 +11,7 @@ import streamdata as sd
 from benchmarks.bench import Bench, warmed
 from benchmarks.cases.pipeline import ENDLESS
 from benchmarks.inputs.corpus import LAYOUTS, Corpus, write_layouts
-from benchmarks.measuring.isolation import with_memory
+from benchmarks.measuring.isolation import isolated
 from benchmarks.settings import LANES, SITE_FILES, SITE_RECORDS, STEP_RECORDS, Contenders, Figures
 
 FILE_RECORDS, RECORD_CHARS, STEPS = 2000, 2000, 800
@@ -35,16 +34,13 @@ def sites_in_a_step(bench: Bench) -> Contenders:
     """For each layout, with all lanes in one process and nothing tokenized."""
     folder = warmed(bench.made("sites", _sorted_by_site, bench.corpus))
     return {
-        layout: partial(with_memory, partial(_count_sites, folder / layout / "web", bench.scaled(STEPS)))
+        layout: partial(isolated, partial(_count_sites, folder / layout / "web", bench.scaled(STEPS)))
         for layout in (*LAYOUTS, "zstd")
     }
 
 
 def _count_sites(folder: Path, steps: int) -> Figures:
-    began = perf_counter()
     stream = sd.source(folder).shuffle().steps(ENDLESS, global_batch_size=STEP_RECORDS, lanes=LANES)
-    batches = iter(stream.loader(STEP_RECORDS))
-    counts, start_s = [len(set(next(batches)["site"]))], perf_counter() - began
-    counts += [len(set(batch["site"])) for batch in islice(batches, steps - 1)]
+    counts = [len(set(batch["site"])) for batch in islice(stream.loader(STEP_RECORDS), steps)]
     sites = SITE_FILES * FILE_RECORDS / SITE_RECORDS
-    return {"sites": fmean(counts), "true_sites": sites * (1 - (1 - 1 / sites) ** STEP_RECORDS), "start_s": start_s}
+    return {"sites": fmean(counts), "true_sites": sites * (1 - (1 - 1 / sites) ** STEP_RECORDS)}

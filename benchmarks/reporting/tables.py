@@ -59,7 +59,7 @@ def _headline(results: Results) -> str:
         rows.append([title, _rate(results, case, "streamdata"), *rates])
     return (
         f"Millions of tokens a second, shuffled and packed, on {settings.CORES} cores. Each figure is the median of "
-        f"{TURNS} runs. `datasets` is tuned, and has\nthe same fast tokenizer.\n\n"
+        f"{TURNS} runs. `datasets` is tuned, and has\na fast tokenizer too.\n\n"
         + _table(["Data", *(CONTENDERS[name] for name in ("streamdata", "datasets", "litdata"))], rows)
     )
 
