@@ -1,10 +1,12 @@
 """The one interface that every tokenizer is used through."""
 
+import gc
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,9 +49,9 @@ class Encoded(NamedTuple):
         return cls(np.fromiter(chain.from_iterable(documents), np.int32, int(offsets[-1])), offsets)
 
     @classmethod
-    def of_arrays(cls, documents: Sequence[np.ndarray]) -> "Encoded":
-        """Each is contiguous, with 32 bits an id."""
-        return cls(splice([ids.data for ids in documents]), offsets_of(list(map(len, documents))))
+    def of_arrays(cls, documents: Sequence[Any]) -> "Encoded":
+        """Each is a contiguous array, with 32 bits an id."""
+        return cls(np.frombuffer(bytearray().join(documents), np.int32), offsets_of(list(map(len, documents))))
 
     def document(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
@@ -59,8 +61,10 @@ class Encoded(NamedTuple):
 
     def holding(self, table: np.ndarray) -> list[int]:
         """The documents with an id that `table` marks."""
-        # Marked ids mostly lie at one end of the vocabulary, so one quick pass nearly always settles it.
-        if not len(self.ids) or not table[: self.ids.max() + 1].any() or not table[self.ids.min() :].any():
+        # Marked ids mostly lie at the ends of the vocabulary, so a quick pass or two nearly always settles it.
+        if not len(self.ids) or not (up_to_highest := table[: self.ids.max() + 1]).any():
+            return []
+        if not up_to_highest[self.ids.min() :].any():
             return []
         found = np.searchsorted(self.offsets, np.flatnonzero(table.take(self.ids)), side="right") - 1
         return list(dict.fromkeys(found.tolist()))
@@ -129,8 +133,8 @@ class Tokenizer(ABC):
         holders = encoded.holding(self._is_special)
         return encoded.replacing({i: self.spell_out(encoded.document(i), self.special) for i in holders})
 
-    def encode_before_eos(self, texts: list[str]) -> Encoded:
-        """As `encode`, for texts that `wrap` will end with EOS. Those that come cheaper with it have it already."""
+    def encode_before(self, texts: list[str], separator: int) -> Encoded:
+        """As `encode`, for texts that `wrap` will end with `separator`. Where that is cheaper, they have it already."""
         return self.encode(texts)
 
     def without(self, encoded: Encoded, tokens: dict[str, int]) -> Encoded:
@@ -207,7 +211,24 @@ class Tokenizer(ABC):
 
     def settings(self) -> dict[str, str]:
         """For a saved state. One that is older than the second key is compared by the first alone."""
-        return {"tokenizer": self.fingerprint, "tokenizer@definition": self.definition_digest}
+        with collector_paused():
+            return {"tokenizer": self.fingerprint, "tokenizer@definition": self.definition_digest}
+
+
+def common_start(*texts: str) -> str:
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A vocabulary's many small objects would set off full collections, which are slow once torch is loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _in_bytes(text: str, positions: list[int]) -> list[int]:

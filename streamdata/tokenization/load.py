@@ -12,7 +12,7 @@ from streamdata.sources.options import SourceOptions
 from streamdata.support.errors import ConfigError, first_line
 from streamdata.support.log import warn
 from streamdata.support.options import OptionError
-from streamdata.tokenization.base import AWKWARD_TEXTS, Tokenizer
+from streamdata.tokenization.base import AWKWARD_TEXTS, Tokenizer, collector_paused
 from streamdata.tokenization.engines.byte_tokenizer import ByteTokenizer
 from streamdata.tokenization.engines.definition import rules_of
 from streamdata.tokenization.engines.tiktoken_encoding import TiktokenTokenizer
@@ -23,6 +23,7 @@ _OWN_CODE = (
 )
 
 
+@collector_paused()
 def load_tokenizer(given: Any, *, accelerate: bool = True) -> Tokenizer:
     if isinstance(given, Tokenizer):
         return given

@@ -24,22 +24,8 @@ PIECES = [
     *"\u0301\u0323\u0308\u1100\u1161\u11a8\u212b\u2126\u0344\ufb01\uf900",  # normalizing changes these
     *" \t\n\r\x0b\x0c\x1c\x1f\x85\xa0\u1680\u180e\u2003\u2028\u3000\u200b\ufeff\x00\x04\x7f",
     *"aeſKİıß0٣²½Ⅷ_-.'’▁한字🙂\ufffd\U0010ffff\ue000",
-    *(
-        "'s",
-        "'S",
-        "'ſ",
-        "'ll",
-        "  ",
-        "\r\n",
-        "12345",
-        " river",
-        "<0x41>",
-        "<unk>",
-        "</s>",
-        "<s>",
-        "<eos>",
-        "<|endoftext|>",
-    ),
+    *("'s", "'S", "'ſ", "'ll", "  ", "\r\n", "12345", " river"),
+    *("<0x41>", "<unk>", "</s>", "<s>", "<eos>", "<|endoftext|>"),
     *("<think>", "<mask>"),
 ]
 

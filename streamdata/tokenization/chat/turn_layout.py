@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from streamdata.support.errors import ConfigError
-from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.base import Tokenizer, common_start
 from streamdata.tokenization.chat.dialect import PROBE_TOOLS, Dialect
 from streamdata.tokenization.chat.template import Message, TemplateRefusalError
 from streamdata.tokenization.chat.turns import THOUGHT_KEYS, BadConversationError
@@ -30,10 +29,6 @@ class UncertainMaskError(BadConversationError):
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of these strings."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def _common_start(*texts: str) -> str:
-    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
 
 
 class Probe:
@@ -92,7 +87,7 @@ class TurnLayout:
         self._opener = first[0] if (first := marker.match(headers[0])) else None
 
         # The last turn may end with another token than the earlier ones, such as EOS.
-        self._closing = _common_start(self._between_turns, self._last_closing).rstrip()
+        self._closing = common_start(self._between_turns, self._last_closing).rstrip()
         ends = [marker.search(text) for text in (self._between_turns, self._last_closing)]
         self._ends = {end[0] for end in ends if end and end.start() <= len(self._closing)} if all(ends) else set()
         self._end = any_of(self._ends)
@@ -125,7 +120,7 @@ class TurnLayout:
 
     def _shared_header(self, *openings: str) -> list[str]:
         """A template for a thinking model goes on from the header in several ways. Never stop inside a tag."""
-        shared = re.sub(r"<[^<>]*$", "", _common_start(*openings))
+        shared = re.sub(r"<[^<>]*$", "", common_start(*openings))
         return [shared] if shared.strip() and shared not in self._between_turns else []
 
     def answers_within(self, text: str, start: int, limit: int) -> Iterator[tuple[int, int, int]]:

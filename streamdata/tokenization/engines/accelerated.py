@@ -27,6 +27,7 @@ from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded, wrap
 from streamdata.tokenization.engines.backend import Backend
 from streamdata.tokenization.engines.definition import (
     BYTE_TOKEN,
+    MARKS_SPACES,
     always_parts,
     depends_on_normalizer,
     doubtful_added_tokens,
@@ -40,11 +41,13 @@ SETTLING_CHARACTERS = 8 << 20
 # Read-ahead grows a process too, but only a cache that doubles its table does so by this part all at once.
 _DOUBLING_SHARE = 1 / 4
 _MOST_GROWTH = 4  # times the limit, whatever the cause
-_CHARACTERS_A_PROBE = 1 << 16  # a probe costs more than encoding a few short texts
+_CHARACTERS_A_PROBE = 1 << 20  # a probe costs as much as encoding some ten thousand
 
 _FIRST_UNASSIGNED = 0x378
 _CHECKED_AT_ONCE = 1 << 20
-_FEW_TEXTS = 64  # fewer cost less one by one than the array that a batch comes in
+# A batch comes in an array whose library is slow to import and to call, which pays only for many short texts.
+_FEW_TEXTS = 128
+_SHORT_TEXT_CHARACTERS = 512
 
 
 class Engine(NamedTuple):
@@ -57,8 +60,9 @@ class Engine(NamedTuple):
 
 
 def _gigatoken_encode(instance: Any, texts: list[str]) -> Encoded:
+    many_short = len(texts) > _FEW_TEXTS and sum(map(len, texts)) < _SHORT_TEXT_CHARACTERS * len(texts)
     # Its engine for SentencePiece-style tokenizers starts each batch with an empty word cache.
-    if len(texts) <= _FEW_TEXTS or type(instance.backend).__name__ == "SentencePieceTokenizer":
+    if not many_short or type(instance.backend).__name__ == "SentencePieceTokenizer":
         return Encoded.of_arrays(list(map(instance.backend.encode, texts)))
     layout = instance.encode_batch(texts, parallel=False).layout  # its pool does not survive a fork
     return Encoded(np.asarray(layout.content.data).view(np.int32), np.asarray(layout.offsets.data, dtype=np.int64))
@@ -124,7 +128,8 @@ class Accelerated:
         for token in backend.parts.added_tokens:
             self._doubtful[True][token["id"]] = token["id"] in doubtful
             self._doubtful[False][token["id"]] = token["id"] in doubtful or token["special"]
-        self._reads_unicode_tables = bool(backend.parts.normalizer or backend.parts.pre_tokenizer or doubtful)
+        normalizes = backend.parts.normalizer not in (None, MARKS_SPACES)
+        self._reads_unicode_tables = bool(normalizes or backend.parts.pre_tokenizer or doubtful)
         self._joiners: dict[int, str | None] = {}  # by id: the token, if texts can be joined by it
 
     def _build(self) -> _Instance:
@@ -166,14 +171,14 @@ class Accelerated:
             if not instance.is_too_large(texts):
                 self._idle = instance
 
-    def can_join(self, token_id: int) -> bool:
-        """Whether texts that are joined by this special token get the ids that they have on their own."""
+    def _joiner(self, token_id: int) -> str | None:
+        """This special token, if texts that are joined by it get the ids that they have on their own."""
         if token_id not in self._joiners:
             parts = self._backend.parts
             token = next((token for token in parts.added_tokens if token["id"] == token_id and token["special"]), None)
             fits = token and always_parts(token, parts.added_tokens, parts.normalizer) and self._joins_exactly(token)
             self._joiners[token_id] = token["content"] if token and fits else None
-        return self._joiners[token_id] is not None
+        return self._joiners[token_id]
 
     def _joins_exactly(self, token: dict[str, Any]) -> bool:
         texts = [*AWKWARD_TEXTS, *reversed(AWKWARD_TEXTS), "a ", "b\n", " c", "\n\nd", "'s", "1", "2", ".", "", ""]
@@ -183,7 +188,7 @@ class Accelerated:
 
     def encode_joined(self, texts: list[str], token_id: int, encode: Callable[[list[str]], Encoded]) -> Encoded:
         """The ids of each text and then `token_id`, from one call. A text in doubt gets just what `encode` gives."""
-        token = self._joiners[token_id]
+        token = self._joiner(token_id)
         if not texts or token is None or (joined := self._joined(texts, token, token_id)) is None:
             return encode(texts)
         ends = joined.offsets[1:] - 1

@@ -81,7 +81,7 @@ def doubtful_added_tokens(tokens: list[dict[str, Any]]) -> set[int]:
 
 
 def always_parts(token: dict[str, Any], tokens: list[dict[str, Any]], normalizer: dict[str, Any] | None) -> bool:
-    """Whether this added token is found wherever it is written, whatever stands before and after it."""
+    """Whether this added token is found wherever it is written, and changes nothing before or after it."""
     text = token["content"]
     cuts = range(1, len(text))
     beginnings, ends = tuple(text[:cut] for cut in cuts), tuple(text[cut:] for cut in cuts)
@@ -90,7 +90,8 @@ def always_parts(token: dict[str, Any], tokens: list[dict[str, Any]], normalizer
         for other in (added["content"] for added in tokens)
     )
     picky = token["lstrip"] or token["rstrip"] or token["single_word"] or (token["normalized"] and normalizer)
-    return not overlapped and not picky
+    joins_words = re.search(r"^\w|\w$", text) and any(added["single_word"] for added in tokens)
+    return not (overlapped or picky or joins_words)
 
 
 def depends_on_normalizer(tokens: list[dict[str, Any]], normalizer: dict[str, Any] | None) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from streamdata.core.ragged import Ids
 from streamdata.support.errors import ConfigError
 from streamdata.tokenization.base import AWKWARD_TEXTS, USUAL_EOS, Encoded, Span, Tokenizer
-from streamdata.tokenization.engines.accelerated import accelerator_for
+from streamdata.tokenization.engines.accelerated import Accelerated, accelerator_for
 from streamdata.tokenization.engines.backend import backend_for
 from streamdata.tokenization.engines.definition import MARKS_SPACES, rules_of, tables_of
 
@@ -53,18 +53,20 @@ class FastTokenizer(Tokenizer):
         )
 
     @property
+    def _accelerator(self) -> Accelerated | None:
+        return accelerator_for(self._backend)[0] if self._accelerate else None
+
+    @property
     def quick(self) -> bool:
-        return self._accelerate and accelerator_for(self._backend)[0] is not None
+        return self._accelerator is not None
 
     def _encode(self, texts: list[str], parse_special: bool) -> Encoded:
-        accelerator = accelerator_for(self._backend)[0] if self._accelerate else None
-        return (accelerator or self._backend).encode(texts, parse_special)
+        return (self._accelerator or self._backend).encode(texts, parse_special)
 
-    def encode_before_eos(self, texts: list[str]) -> Encoded:
-        accelerator = accelerator_for(self._backend)[0] if self._accelerate else None
-        if accelerator is None or self.eos_id is None or not accelerator.can_join(self.eos_id):
+    def encode_before(self, texts: list[str], separator: int) -> Encoded:
+        if (accelerator := self._accelerator) is None:
             return self.encode(texts)
-        return accelerator.encode_joined(texts, self.eos_id, self.encode)
+        return accelerator.encode_joined(texts, separator, self.encode)
 
     @property
     def byte_lengths(self) -> np.ndarray | None:

@@ -1,15 +1,19 @@
 """Writes the merges of a BPE SentencePiece model as a tokenizer.json, which accelerators can run.
 
-It holds the merging alone. SentencePiece itself still normalizes each text, as no other library does that quite alike.
+Where a model does more to a text than mark its spaces, SentencePiece does that, as no other library does it alike.
 """
 
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from streamdata.tokenization.engines.definition import MARKS_SPACES
 
 # The numbers of fields and of their values in sentencepiece_model.proto.
-_PIECES, _TRAINER_SPEC, _KIND_OF_PIECE, _KIND_OF_MODEL = 1, 2, 3, 3
+_PIECES, _TRAINER_SPEC, _NORMALIZER_SPEC = 1, 2, 3
+_KIND_OF_PIECE, _KIND_OF_MODEL, _SPACES_LAST = 3, 3, 24
+_CHARACTER_MAP, _ADDS_SPACE, _REMOVES_SPACES, _ESCAPES_SPACES = 2, 3, 4, 5
 _NORMAL, _USER_DEFINED, _UNUSED = 1, 4, 5
 _BPE = 2
 _FIXED_WIDTHS = {1: 8, 5: 4}  # by wire type
@@ -19,13 +23,28 @@ class NotConvertibleError(Exception):
     """No tokenizer.json is sure to give this model's ids. The message says why."""
 
 
-def merges_definition(processor: Any) -> str:
-    """The tokenizer.json for normalized text.
+class Preparation(NamedTuple):
+    """What is done to a text before the tokenizer.json gets it."""
+
+    normalizes: bool
+    opening: str  # put before a text that is not normalized
+    marks_spaces: bool  # as the tokenizer.json would do so only after it has looked for user-defined pieces
+
+    def apply(self, texts: list[str], processor: Any) -> list[str]:
+        if self.normalizes:
+            return list(map(processor.normalize, texts))
+        opened = [text and self.opening + text for text in texts] if self.opening else texts
+        return [text.replace(" ", "▁") for text in opened] if self.marks_spaces else opened
+
+
+def converted(processor: Any) -> tuple[str, Preparation]:
+    """The tokenizer.json, and what it needs of its texts.
 
     If the model has no pieces for bytes, they get ids after its last, and stand for its unknown piece.
     """
     fields = list(_fields(processor.serialized_model_proto()))
-    if dict(_fields(dict(fields).get(_TRAINER_SPEC, b""))).get(_KIND_OF_MODEL) != _BPE:
+    trainer, normalizer = (dict(_fields(dict(fields).get(spec, b""))) for spec in (_TRAINER_SPEC, _NORMALIZER_SPEC))
+    if trainer.get(_KIND_OF_MODEL) != _BPE:
         raise NotConvertibleError("it is not a BPE model")
     kinds = [dict(_fields(piece)).get(_KIND_OF_PIECE, _NORMAL) for number, piece in fields if number == _PIECES]
     pieces: list[str] = processor.id_to_piece(list(range(len(kinds))))
@@ -48,12 +67,22 @@ def merges_definition(processor: Any) -> str:
         if piece[:cut] in scores and piece[cut:] in scores
     ]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    return json.dumps(
-        {
-            "added_tokens": [{"id": i, "content": piece, **flags} for piece, i in whole.items()],
-            "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": merges},
-        }
+    preparation = Preparation(
+        normalizes=bool(
+            normalizer.get(_CHARACTER_MAP)
+            or normalizer.get(_REMOVES_SPACES, True)
+            or not normalizer.get(_ESCAPES_SPACES, True)
+            or trainer.get(_SPACES_LAST)
+        ),
+        opening=" " if normalizer.get(_ADDS_SPACE, True) else "",
+        marks_spaces=not {" ", "▁"}.isdisjoint("".join(whole)),
     )
+    definition = {
+        "added_tokens": [{"id": i, "content": piece, **flags} for piece, i in whole.items()],
+        "normalizer": None if preparation.normalizes or preparation.marks_spaces else MARKS_SPACES,
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": merges},
+    }
+    return json.dumps(definition), preparation
 
 
 def _ties_matter(scores: dict[str, float]) -> bool:

@@ -13,7 +13,7 @@ from streamdata.support.threads import available_cores
 from streamdata.tokenization.base import AWKWARD_TEXTS, Encoded, Tokenizer
 from streamdata.tokenization.engines.accelerated import accelerator_for
 from streamdata.tokenization.engines.backend import Backend, backend_for
-from streamdata.tokenization.engines.sentencepiece_bpe import NotConvertibleError, merges_definition
+from streamdata.tokenization.engines.sentencepiece_bpe import NotConvertibleError, converted
 
 _MARKER = re.compile(r"<[/|]?[A-Za-z_][\w|]*>")
 _REFERENCE = "sentencepiece, the reference for a .model file"
@@ -49,9 +49,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _choose_engine(self) -> str:
         try:
-            merges = backend_for(merges_definition(self.processor))
+            definition, self._preparation = converted(self.processor)
         except NotConvertibleError as error:
             return f"{_REFERENCE}; no accelerator is used, as {error}"
+        merges = backend_for(definition)
         accelerator, reason = accelerator_for(merges)
         if accelerator is None:
             return reason.replace("the reference (tokenizers)", _REFERENCE)
@@ -84,8 +85,8 @@ class SentencePieceTokenizer(Tokenizer):
         return Encoded.of(self.processor.encode(texts, num_threads=threads) if texts else [])
 
     def _merged(self, texts: list[str], merges: Backend) -> Encoded:
-        normalized = list(map(self.processor.normalize, texts))
-        ids, offsets = (accelerator_for(merges)[0] or merges).encode(normalized, parse_special=True)
+        prepared = self._preparation.apply(texts, self.processor)
+        ids, offsets = (accelerator_for(merges)[0] or merges).encode(prepared, parse_special=True)
         if not (unknown := ids >= self.vocab_size).any():
             return Encoded(ids, offsets)
         # SentencePiece writes one id for a whole run of unknown characters.

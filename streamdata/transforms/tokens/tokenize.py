@@ -4,7 +4,8 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, StrictInt, field_validator
@@ -83,11 +84,6 @@ class TokenizeOptions(TokenizerOptions):
     fim: FimOptions | None = Field(None, description="Fill in the middle, drawn anew on each pass.")
 
 
-class TokenizerKeywords(TypedDict, total=False):
-    accelerate: bool
-    keep: str | Sequence[str]
-
-
 @transform(TokenizeOptions, "records")
 def tokenize(
     source: Stage,
@@ -103,6 +99,7 @@ def tokenize(
 ) -> Stage:
     """Turn the text in `column` into `input_ids`: any `prefix`, the tokenizer's ids, and a `separator` (EOS).
 
+    `tokenizer` is a Hub name, a folder, a file, `"bytes"`, or an object of transformers, sentencepiece or tiktoken.
     `keep` names columns that go along with each document. Special-token strings in the text stay text unless
     `parse_special=True`; if one opens or closes every text, `parse_special` must be given. `fim={"rate": 0.5}` moves
     the middle of some documents to their end. `accelerate=False` uses only the tokenizer's own library.
@@ -219,6 +216,10 @@ class Tokenize(Encode):
         return documents
 
     def _documents(self, chunk: Records, texts: list[str], scope: Scope) -> Encoded:
+        if self._closing_id is not None:
+            return self.tokenizer.without(
+                self.tokenizer.encode_before(texts, self._closing_id), self._unflagged_markers
+            )
         if self.fim is None:
             return self._encode(texts)
         key = make_key(scope.lane.seed, scope.lane.names, "fim", scope.lane.pass_number)
@@ -226,8 +227,18 @@ class Tokenize(Encode):
 
     def _encode(self, texts: list[str]) -> Encoded:
         encoded = self.tokenizer.encode(texts, parse_special=bool(self.options.parse_special))
-        return encoded if self.options.parse_special else self.tokenizer.without(encoded, self._unflagged_markers())
+        return encoded if self.options.parse_special else self.tokenizer.without(encoded, self._unflagged_markers)
 
+    @cached_property
+    def _closing_id(self) -> int | None:
+        """The separator, if it is a special token that follows each text's own ids at once, and never one of them."""
+        tokenizer, separator = self.tokenizer, self.separator
+        if self.fim or self.options.parse_special or len(separator) != 1 or tokenizer.suffix not in {(), separator}:
+            return None
+        within_prefix = separator[0] in tokenizer.prefix and tokenizer.prefix != separator
+        return separator[0] if separator[0] in tokenizer.special.values() and not within_prefix else None
+
+    @cached_property
     def _unflagged_markers(self) -> dict[str, int]:
         """A marker such as `<end_of_turn>` must not come from the text, even if it is not flagged as special."""
         markers = {ids[0] for ids in (self.separator, self.prefix) if len(ids) == 1}

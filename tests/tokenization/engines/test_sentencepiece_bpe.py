@@ -23,6 +23,8 @@ STYLES = {
     "with bytes": {"byte_fallback": True, "control_symbols": ["<mask>"]},
     "llama": {**AS_WRITTEN, "split_digits": True, "allow_whitespace_only_pieces": True},
     "gemma": {**AS_WRITTEN, "add_dummy_prefix": False, "user_defined_symbols": WHOLE},
+    "whole tags": {**AS_WRITTEN, "user_defined_symbols": ["<b>", "ab", "\n"]},
+    "no bytes": {**AS_WRITTEN, "byte_fallback": False},
     "across words": {**AS_WRITTEN, "split_by_whitespace": False, "split_by_unicode_script": False},
     "spaces last": {**AS_WRITTEN, "treat_whitespace_as_suffix": True},
 }
@@ -109,8 +111,9 @@ def test_markers_part_a_text_when_they_are_parsed(tmp_path):
     assert [ids[1:-1] for ids in found] == [[mask, mask, *river, mask], [], river, [mask]]
 
 
-def test_a_pickled_stream_mends_a_lone_surrogate_and_has_the_same_state(tmp_path):
-    model, source = trained(**AS_WRITTEN), source_of(tmp_path, [{}])
+@pytest.mark.parametrize("style", ["with bytes", "llama"])
+def test_a_pickled_stream_mends_a_lone_surrogate_and_has_the_same_state(tmp_path, style):
+    model, source = trained(**STYLES[style]), source_of(tmp_path, [{}])
     rows, stats = with_stats(source.map(lambda _: {"text": "a\ud83d"}).tokenize(model))
     assert rows_of(rows) == [model.encode("a\ufffd", add_bos=True, add_eos=True)]
     assert stats["repairs"] == {"lone_surrogate": 1}
