@@ -2,9 +2,9 @@
 
 import datetime
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import xxhash
@@ -33,8 +33,9 @@ from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.records.columns import as_written, without_surrogates
 from streamdata.transforms.registry import transform
 from streamdata.transforms.tokens.column_rules import ColumnRules, IgnoreOptions
-from streamdata.transforms.tokens.tokenize import Encode, TokenizerKeywords
+from streamdata.transforms.tokens.tokenize import Encode
 
+TEMPLATE_DATE = datetime.date(2025, 1, 1)
 _NO_ANSWER = "the conversation has no answer to learn from. Add a trained assistant turn, or filter it out."
 
 T = TypeVar("T")
@@ -54,30 +55,35 @@ class ChatOptions(IgnoreOptions):
         None, description="Turn special-token strings into their ids. Default: without a template, but not in turns."
     )
     variables: dict[str, Any] = Field({}, description="Further values for the template, such as enable_thinking.")
-    date: datetime.date = Field(datetime.date(2025, 1, 1), description="What a template takes for today.")
-
-
-class _Keywords(TokenizerKeywords, total=False):
-    template: str | os.PathLike[str] | None
-    labels: Literal["all", "last"]
-    column: str | None
-    parse_special: bool | None
-    ignore: str | Sequence[str]
-    variables: dict[str, Any]
-    date: datetime.date | str
+    date: datetime.date = Field(TEMPLATE_DATE, description="What a template takes for today.")
 
 
 @transform(ChatOptions, "records")
-def chat(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+def chat(
+    source: Stage,
+    tokenizer: Any,
+    *,
+    template: str | os.PathLike[str] | None = None,
+    labels: Literal["all", "last"] = "all",
+    column: str | None = None,
+    variables: Mapping[str, Any] | None = None,
+    date: datetime.date | str = TEMPLATE_DATE,
+    parse_special: bool | None = None,
+    ignore: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    accelerate: bool = True,
+) -> Stage:
     """Turn a conversation into `input_ids`, with `labels` on its answers (`labels="last"`: on the last one).
 
-    `template=` is Jinja text, a file or `"gemma"`; the default is the tokenizer's own. If there is none, a `prompt`
-    and a `completion` of plain text are joined as they are. A key that may say something about training is honoured or
-    refused, unless `ignore=` names it.
+    The conversation is in `column`, which is found if left out. `template` is Jinja text, a file or `"gemma"`; the
+    default is the tokenizer's own. It gets `variables` too, and takes `date` for today. If there is none, a `prompt`
+    and a `completion` of plain text are joined as they are. Special-token strings in turns stay text unless
+    `parse_special=True`. A key that may say something about training is honoured or refused, unless `ignore` names it.
+    `tokenizer`, `keep` and `accelerate` are as for `tokenize`.
 
         sd.source("chats.jsonl").chat("HuggingFaceTB/SmolLM2-135M-Instruct", ignore=["label"])
     """
-    checked = ChatOptions.checked("chat", {"tokenizer": tokenizer, **options})
+    checked = ChatOptions.from_call("chat", locals())
     loaded, rules = load_tokenizer(tokenizer, accelerate=checked.accelerate), ColumnRules.of(source, checked.ignore)
     if checked.template is None and lacks_template(loaded):
         return Completions(source, loaded, checked, rules)

@@ -2,10 +2,10 @@
 
 import datetime
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -25,9 +25,9 @@ from streamdata.tokenization.chat.training_keys import UnreadKeyError
 from streamdata.tokenization.chat.turns import AsWritten, Turn
 from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.registry import transform
-from streamdata.transforms.tokens.chat import ChatOptions, each_rendered, encoder_for
+from streamdata.transforms.tokens.chat import TEMPLATE_DATE, ChatOptions, each_rendered, encoder_for
 from streamdata.transforms.tokens.column_rules import ColumnRules, IgnoreOptions
-from streamdata.transforms.tokens.tokenize import Encode, TokenizerKeywords
+from streamdata.transforms.tokens.tokenize import Encode
 
 
 def pair_documents(tags: Tags, pairs: list[Pair]) -> Documents:
@@ -79,30 +79,37 @@ class PreferencesOptions(IgnoreOptions):
     as_turns: bool = Field(False, description="Put pairs of plain text through the chat template.")
     template: str | os.PathLike[str] | None = Field(None, description="As for chat.")
     variables: dict[str, Any] = Field({}, description="As for chat.")
-    date: datetime.date = Field(ChatOptions.model_fields["date"].default, description="As for chat.")
+    date: datetime.date = Field(TEMPLATE_DATE, description="As for chat.")
     parse_special: bool | None = Field(
         None, description="Turn special-token strings into their ids. Default: in plain text, but not in turns."
     )
 
 
-class _Keywords(TokenizerKeywords, total=False):
-    max_length: int | None
-    overflow: _Overflow | None
-    as_turns: bool
-    template: str | os.PathLike[str] | None
-    variables: dict[str, Any]
-    date: datetime.date | str
-    parse_special: bool | None
-    ignore: str | Sequence[str]
-
-
 @transform(PreferencesOptions, "records")
-def preferences(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+def preferences(
+    source: Stage,
+    tokenizer: Any,
+    *,
+    max_length: int | None = None,
+    overflow: _Overflow | None = None,
+    as_turns: bool = False,
+    template: str | os.PathLike[str] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    date: datetime.date | str = TEMPLATE_DATE,
+    parse_special: bool | None = None,
+    ignore: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    accelerate: bool = True,
+) -> Stage:
     """Turn `prompt`, `chosen` and `rejected`, as turns or text, into the pairs that `loader()` batches for DPO.
 
-    Without a `prompt`, it is what the two share. A pair beyond `max_length=` is dropped, or as `overflow=` says.
+    Without a `prompt`, it is what the two share. A pair of more than `max_length` tokens is dropped, unless `overflow`
+    is `"truncate"` or `"error"`. `as_turns=True` puts pairs of plain text through the chat template. The other
+    arguments are as for `chat`.
+
+        sd.source("pairs.jsonl").preferences("HuggingFaceTB/SmolLM2-135M-Instruct", max_length=1024)
     """
-    checked = PreferencesOptions.checked("preferences", {"tokenizer": tokenizer, **options})
+    checked = PreferencesOptions.from_call("preferences", locals())
     if checked.overflow and checked.max_length is None:
         raise ConfigError("preferences: overflow needs a max_length to go by. Give one, or remove overflow.")
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)

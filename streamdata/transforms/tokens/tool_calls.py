@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Required, Unpack
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -32,7 +32,7 @@ from streamdata.tokenization.load import load_tokenizer
 from streamdata.transforms.records.columns import as_written
 from streamdata.transforms.registry import transform
 from streamdata.transforms.tokens.column_rules import ColumnRules, IgnoreOptions
-from streamdata.transforms.tokens.tokenize import Encode, TokenizerKeywords
+from streamdata.transforms.tokens.tokenize import Encode
 
 DECISIONS = ("direct_answer", "tool_call")  # index = label
 NO_TOOL = -1
@@ -44,21 +44,29 @@ class ToolCallsOptions(LengthOptions, IgnoreOptions):
     tools: Any = Field(description="Names, OpenAI-format tools, a mapping from name to id, or a JSON file of these.")
 
 
-class _Keywords(TokenizerKeywords, total=False):
-    tools: Required[Any]
-    max_seq_len: int | None
-    truncate: Truncate
-    ignore: str | Sequence[str]
-
-
 @transform(ToolCallsOptions, "records")
-def tool_calls(source: Stage, tokenizer: Any, **options: Unpack[_Keywords]) -> Stage:
+def tool_calls(
+    source: Stage,
+    tokenizer: Any,
+    *,
+    tools: Any = None,
+    max_seq_len: int | None = 2048,
+    truncate: Truncate = "left",
+    ignore: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    accelerate: bool = True,
+) -> Stage:
     """Turn `history` into `input_ids` and `role_ids`, with a `decision_label` and a `tool_name_label`.
 
-    `tools=` fixes the tool ids: names or OpenAI-format tools (numbered in sorted order), a mapping from name to
-    id, or a saved one. Beyond `max_seq_len=` the oldest tokens go, or the newest with `truncate="right"`.
+    `tools` is required, and fixes the tool ids: names or OpenAI-format tools (numbered in sorted order), a mapping from
+    name to id, or a saved one. Beyond `max_seq_len` (None: no limit) the oldest tokens go, or the newest with
+    `truncate="right"`. The other arguments are as for `chat`.
+
+        sd.source("calls.jsonl").tool_calls("gpt2", tools=["search", "calculator"], max_seq_len=512)
     """
-    checked = ToolCallsOptions.checked("tool_calls", {"tokenizer": tokenizer, **options})
+    checked = ToolCallsOptions.from_call("tool_calls", locals())
+    if max_seq_len is None:  # here it means no limit, and not the default
+        checked = checked.model_copy(update={"max_seq_len": None})
     loaded = load_tokenizer(tokenizer, accelerate=checked.accelerate)
     names = tool_names_from(checked.tools, "tool_calls", "tools")
     return ToolCalls(
