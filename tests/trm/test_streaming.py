@@ -40,6 +40,13 @@ def test_samples_and_batches_equal_the_indexed_ones(path, tokenizer, reference, 
         assert all_of(stream.shard(rank, 3).loader(8)) == expected
 
 
+def test_no_limit_is_not_the_default_limit(tmp_path, tokenizer):
+    record = {"history": [{"role": "user", "content": "river " * 3000}], "decision": "direct_answer"}
+    source = sd.source(write_jsonl(tmp_path / "long.jsonl", [record]))
+    (cut,), (whole,) = (source.tool_calls(tokenizer, tools=TOOLS, **given) for given in ({}, {"max_seq_len": None}))
+    assert len(cut["input_ids"]) == 2048 < 3000 < len(whole["input_ids"])
+
+
 def test_s3_with_shuffle_shard_and_resume(path, s3, tokenizer, reference):
     url = f"{s3.upload(path.parent)}/train.jsonl"
     remote = sd.source(url, storage_options=s3.options).shuffle(32).tool_calls(tokenizer, tools=TOOLS)
