@@ -15,6 +15,7 @@ class Edition(NamedTuple):
     staggered_mixes: bool  # lanes stand at different places in a mix's sequence, so that each step has its shares
     restarts_mixes: bool  # a weighted mix ends by its `until` rule, and the next pass opens it from the start
     holdout: HoldoutRule  # what `holdout` hashes
+    limit_stops_reading: bool  # under `validation(limit=)`, a shuffle's window counts the training records too
     whole_chats: bool  # `pack` keeps conversations whole and apart
     settles_past: bool  # a continued run starts from one flat account of use, and its tokens and insertions go on
 
@@ -30,6 +31,7 @@ EDITIONS = {
         staggered_mixes=False,
         restarts_mixes=True,
         holdout="record",
+        limit_stops_reading=False,
         whole_chats=False,
         settles_past=False,
     ),
@@ -43,6 +45,7 @@ EDITIONS = {
         staggered_mixes=True,
         restarts_mixes=False,
         holdout="content",
+        limit_stops_reading=True,
         whole_chats=True,
         settles_past=True,
     ),

@@ -1,12 +1,15 @@
 """Other streams that are made from a user's tree: to validate on, to measure, to export and to resume."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
 from streamdata.core.chunks import Records, Values, objects
+from streamdata.core.lane import Lane
 from streamdata.core.stage import Stage
 from streamdata.sources.source import Source
 from streamdata.support.log import warn
 from streamdata.transforms.mixing.interleave import Interleave
+from streamdata.transforms.mixing.shuffle import Shuffle
 from streamdata.transforms.mixing.take import Take
 from streamdata.transforms.mixing.weighted import weighted_mix
 from streamdata.transforms.records.holdout import Holdout
@@ -35,7 +38,26 @@ def capped(stage: Stage, limit: int) -> Stage:
     """Of its first records alone, taken before they are tokenized where that can be done."""
     if stage.shapes_rows or stage.tokenizes:
         return stage.with_inputs(capped(stage.inputs["input"], limit))
-    return Take(stage, limit)
+    return Take(stage.rewrite(_narrowed), limit)
+
+
+@dataclass(frozen=True, eq=False)
+class _ShuffleOfWithheld(Shuffle):
+    """Its window is what a usual one would hold of withheld records. A full one could take the whole corpus to fill."""
+
+    fraction: float = 1.0
+
+    def window(self, lane: Lane) -> tuple[int, int]:
+        items, nbytes = super().window(lane)
+        part = self.fraction if self.edition.limit_stops_reading else 1
+        return math.ceil(items * part), math.ceil(nbytes * part)
+
+
+def _narrowed(stage: Stage) -> Stage:
+    if not isinstance(stage, Shuffle):
+        return stage
+    fractions = [inner.options.fraction for inner in stage.walk() if isinstance(inner, Holdout)]
+    return _ShuffleOfWithheld(stage.input, stage.options, fraction=max(fractions)) if fractions else stage
 
 
 def _whole_records(chunk: Records) -> Values:

@@ -72,3 +72,14 @@ def test_rows_that_are_too_many_or_cannot_be_copied_are_read_again(records, monk
     assert list(loader) == list(loader) and len(READ) == 2400
     (warning,) = warnings_in(caplog)
     assert "validation(limit=)" in warning
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+def test_a_limit_reads_no_more_than_the_window_of_a_shuffle_after_the_holdout(tmp_path, edition):
+    write_shards(tmp_path, 12_000, files=2, longest=3)
+    READ.clear()
+    stream = sd.source(tmp_path).map(noted).holdout(0.05).shuffle(1000).with_edition(edition)
+    limited = [record["id"] for record in stream.validation(limit=20)]
+    read, withheld = len(READ), [record["id"] for record in stream.validation()]
+    assert len(set(limited)) == 20 and set(limited) < set(withheld)
+    assert read < 6000 if edition == 2 else limited == withheld[:20]
