@@ -122,7 +122,7 @@ def _measured_tree(run: Run) -> Stage:
     tree = plain(run.tree.input if isinstance(run.tree, Pack) else run.tree)
     shuffle = next((stage for stage in run.tree.walk() if isinstance(stage, Shuffle)), None)
     if shuffle and isinstance(tree, BestFit):  # whose padding depends on the order
-        return tree.with_inputs(replace(shuffle, input=tree.input, options=_SAMPLE_WINDOW))
+        return tree.with_inputs(replace(shuffle, options=_SAMPLE_WINDOW).with_inputs(tree.input))
     return tree
 
 
@@ -198,11 +198,14 @@ def _scaled_counts(root: Stage, read: Counts, delivered: Counts, *, estimated: b
     counts = {key: float(round(amount)) for key, amount in delivered.items()}
     selections = (stage for stage in root.walk() if stage.selects)
     selected = {leaf.number for stage in selections for leaf in stage.walk() if isinstance(leaf, Source)}
-    due = {source: kept(source, read) for source in {key.source for key in read}}
+    scales = {}
+    for source in {key.source for key in read}:
+        due, whole = kept(source, read), counts.get(Count(source, "delivered"), 0)
+        if source in selected:  # all that it was chosen from has been read, however little of it comes
+            scales[source] = max(1, whole / due) if estimated and due > 0 else 1
+        else:  # a shuffle or a weighted mix reads ahead of what it delivers
+            due += read.get(Count(source, "held"), 0)
+            scales[source] = whole / due if due > 0 else 1
     for key, amount in read.items():
-        # Records and drops take in what a shuffle still holds; passes do not. What a selection holds never comes.
-        held = 0 if key.what == "passes" or key.source in selected else read.get(Count(key.source, "held"), 0)
-        stands_for, whole = due[key.source] + held, counts.get(Count(key.source, "delivered"), 0)
-        scaled = amount * (max(1, whole / stands_for) if estimated and stands_for > 0 else 1)
-        counts[key] = scaled if key.what == "passes" else round(scaled)
+        counts[key] = amount * scales[key.source] if key.what == "passes" else round(amount * scales[key.source])
     return counts

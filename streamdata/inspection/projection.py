@@ -217,6 +217,7 @@ class _Model:
         filling, total = ("tokens", "tokens") if packed else ("documents", "delivered")
         self._rows = self.sizes[filling] * measure.rows / (measure.total(total) or 1)
         self.passes_in_epoch, self.before, self.caps, self.max_passes = np.zeros((4, len(scales)))
+        self._earlier = run.continued.totals_for(run.program.sources) if run.continued else {}
         self._parts: list[_Part] = []
         self._mixes: list[_WeightedMix] = []
         self.root = self._node(run.tree, count(), _Above())
@@ -246,8 +247,7 @@ class _Model:
     def _part(self, stage: Stage, numbers: Iterator[int], above: _Above) -> _Part:
         first, *others = (next(numbers) for _ in range(count_sources(stage)))
         sources = range(first, first + 1 + len(others))
-        made = [self._run.program.sources[number].passes_made() for number in sources]
-        self.before[sources] = [passes[0] * above.copies for passes in made]
+        made = [self._passes_made(number, above.copies) for number in sources]
         self.caps[sources], self.max_passes[sources] = above.cap * above.copies, above.written_cap
         self.passes_in_epoch[sources] = (
             [self._counted[number]["passes"] for number in sources]
@@ -258,6 +258,17 @@ class _Model:
         stretch = 1 if weighted_mix(stage) else above.stretch
         self._parts.append(_Part(sources, float(self._rows[sources].sum()), sizes, stretch, max(made)))
         return self._parts[-1]
+
+    def _passes_made(self, number: int, copies: float) -> list[float]:
+        """The account takes dropped records in a shuffle's last window for unused. The earlier runs' counts do not."""
+        source, counted = self._run.program.sources[number], self._counted[number]
+        made = source.passes_made()
+        self.before[number] = self._earlier.get(source.label, {}).get(("passes", ""), made[0] * copies)
+        if not (counted["drops"] and counted["delivered"]) or made[0] == made[-1]:
+            return made
+        most = min(made[-1], made[0] * counted["records"] / counted["delivered"])
+        first = max(made[0], min(self.before[number] / copies, most))
+        return list(np.interp(made, [made[0], made[-1]], [first, made[-1]]).tolist())
 
     def epochs(self) -> np.ndarray:
         epochs = [part.given / (part.measured_rows or 1) for part in self._parts]

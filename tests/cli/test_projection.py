@@ -164,6 +164,21 @@ def test_check_fails_with_a_budget_that_the_caps_can_fill(cli, corpus):
     assert sum(1 for _ in sd.from_config(config, [f"training.num_steps={steps}"]).loader(16)) == steps
 
 
+def test_a_continued_run_has_what_is_left_of_a_cap_on_a_filtered_source(cli):
+    settings = {
+        "sources": FLAT | {"code": source("code", BY_SCORE)},
+        "mix": {"weights": {"web": 1, "code": 1, "math": 0}, "max_passes": {"code": 1}, **TOKENS},
+    }
+    first = sd.from_config(written(settings, "first.yaml")).loader(16)
+    list(islice(first, 70))
+    Path("state.json").write_text(json.dumps(first.state_dict()))
+    config = written(settings | {"training": {"continue_from": "state.json"}})
+    real = sum(tokens_by_step(sd.from_config(config).loader(16)), Counter())
+    code = cli("check", config, "--json")["sources"]["code"]
+    assert code["passes_before"] == pytest.approx(3 * 0.7, abs=0.1)
+    assert code["tokens_in_run"] == pytest.approx(real["code"], rel=0.1)
+
+
 def test_a_continued_run_has_what_is_left_of_a_cap(cli):
     mix = {"weights": dict.fromkeys(SIZES, 1), "max_passes": {"math": 4}, **TOKENS}
     first = sd.from_config(written({"mix": mix}, "first.yaml")).loader(16)
@@ -212,3 +227,10 @@ def test_the_two_stage_recipe_goes_as_foreseen(cli, monkeypatch):
         assert {name: source["tokens_in_run"] for name, source in foreseen.items()} == pytest.approx(real, rel=0.05)
         Path("state.json").write_text(json.dumps(loader.state_dict()))
         monkeypatch.setenv("STAGE1_STATE", str(Path("state.json").resolve()))
+
+
+def test_an_epoch_of_a_weighted_mix_counts_the_records_that_it_uses(cli):
+    weights = {"weights": {"web": 1, "code": 1, "math": 2}, "by": "documents"}
+    config = written({"mix": weights, "training": {"num_steps": None, "epochs": 1}})
+    records = {name: source["records"] for name, source in cli("stats", config, "--json")["sources"].items()}
+    assert records == pytest.approx({"web": 60, "code": 60, "math": 120}, abs=3)
