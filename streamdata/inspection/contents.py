@@ -40,7 +40,7 @@ def contents_of(path: str, location: Location) -> list[dict[str, Any]]:
             "format": group[1],
             "files": len(files),
             "bytes": sizes[group],
-            "columns": _columns(catalog, files[0], location.reading) if group in opened else None,
+            "columns": _columns(catalog, files, location.reading) if group in opened else None,
         }
         for group, files in sorted(groups.items())
     ]
@@ -64,13 +64,18 @@ def _format_of(name: str) -> str:
     return f"{named} ({packing[0][1:]})" if packing else named
 
 
-def _columns(catalog: FileCatalog, file: int, reading: Reading) -> list[str]:
-    """Those of the file's first records; none if it cannot be read as records."""
-    records: list[Any] = []
+def _columns(catalog: FileCatalog, files: list[int], reading: Reading) -> list[str]:
+    """Those of the first file and the last, which may lie in another folder further down."""
+    records = (record for file in sorted({files[0], files[-1]}) for record in _first_records(catalog, file, reading))
+    return list(dict.fromkeys(str(column) for record in records if isinstance(record, dict) for column in record))
+
+
+def _first_records(catalog: FileCatalog, file: int, reading: Reading) -> list[Any]:
+    """There are none if it cannot be read as records."""
     with suppress(UnreadableError, StreamDataError):
         data_file = catalog.open(file)
         for unit in np.flatnonzero(data_file.weights)[:1].tolist():
             with closing(shape(data_file, unit, Need(), reading)) as parcels:
                 if (parcel := next((parcel for parcel in parcels if len(parcel.starts)), None)) is not None:
-                    records += parcel.decode(np.arange(min(len(parcel.starts), _RECORDS_SAMPLED))).content
-    return list(dict.fromkeys(str(column) for record in records if isinstance(record, dict) for column in record))
+                    return list(parcel.decode(np.arange(min(len(parcel.starts), _RECORDS_SAMPLED))).content)
+    return []

@@ -61,6 +61,7 @@ def test_every_source_shows_a_document_as_the_run_would_have_it(project, cli):
 
 def test_a_bucket_opens_with_all_that_it_holds_and_a_config_lists_it_once(tmp_path, s3, cli):
     write_shards(tmp_path / "corpus" / "train", 20, files=2)
+    write_jsonl(tmp_path / "corpus" / "train" / "z.jsonl", [{"text": "a", "late": 1}])
     (tmp_path / "corpus" / "test").mkdir()
     pq.write_table(pa.table({"question": ["why"], "score": [1]}), tmp_path / "corpus/test/a.parquet")
     (tmp_path / "corpus/test/b.jsonl.gz").write_bytes(packed := gzip.compress(b'{"body": "x"}\n'))
@@ -69,7 +70,7 @@ def test_a_bucket_opens_with_all_that_it_holds_and_a_config_lists_it_once(tmp_pa
     assert [tuple(group.values()) for group in shown["contents"]] == [
         ("test", "jsonl (gz)", 1, len(packed), ["body"]),
         ("test", "parquet", 1, (tmp_path / "corpus/test/a.parquet").stat().st_size, ["question", "score"]),
-        ("train", "jsonl", 2, size_of(tmp_path / "corpus/train"), ["id", "text"]),
+        ("train", "jsonl", 3, size_of(tmp_path / "corpus/train"), ["id", "text", "late"]),
     ]
     with Proxy(s3.endpoint) as proxy:
         source = {"path": f"{url.rstrip('/')}/train", "storage_options": {"endpoint_url": proxy.url}}
