@@ -57,7 +57,7 @@ def curves(measure: Measure, projection: Projection) -> dict[str, Any]:
 
 def largest_budget(run: Run, measure: Measure, projection: Projection) -> dict[str, int] | None:
     """None if the caps fill the run as it is with some to spare. Under `barely_fills` they do, but with none."""
-    if (steps := most_steps(run, measure)) is None:
+    if (steps := most_steps(run, measure, projection)) is None:
         return None
     timeline = run.program.timeline
     tokens = timeline.row_of(timeline.first_step + steps) * timeline.row_length

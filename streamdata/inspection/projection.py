@@ -26,7 +26,7 @@ from streamdata.transforms.mixing.interleave import InterleaveOptions
 from streamdata.transforms.mixing.weighted import weighted_mix
 
 _SLICES, _SLICES_IN_A_SEARCH, _HALVINGS = 200, 24, 16
-_SPARE = 0.03  # of the caps: lanes are not quite alike, and the first that runs out stops the run
+_LEAST_SPARE, _MOST_SPARE = 0.03, 0.25  # of the caps
 _NEVER_RUNS_OUT = 1e12  # times its sample, for a source whose size is unknown
 _ROUNDING = 1e-9
 
@@ -306,13 +306,20 @@ def project(run: Run, measure: Measure) -> Projection:
     return _project(run, measure, run.program.timeline, _SLICES)
 
 
-def most_steps(run: Run, measure: Measure) -> int | None:
+def _spare(run: Run, measure: Measure, projection: Projection) -> float:
+    """The first lane that runs out stops the run, and lanes differ the more, the fewer documents they have."""
+    documents = projection.epochs[-1] @ [source["delivered"] for source in measure.sources.values()]
+    known = all(source["size_known"] for source in measure.sources.values())
+    return float(np.clip(2.5 * known / math.sqrt(documents / run.lanes + 1), _LEAST_SPARE, _MOST_SPARE))
+
+
+def most_steps(run: Run, measure: Measure, projection: Projection) -> int | None:
     """The longest run that the caps fill with a little to spare, to within a hundredth; None if this one is such."""
-    timeline = run.program.timeline
+    timeline, spare = run.program.timeline, _spare(run, measure, projection)
 
     def fits(steps: int) -> bool:
         shorter = replace(timeline, end_step=timeline.first_step + steps)
-        return _project(run, measure, shorter, _SLICES_IN_A_SEARCH, _SPARE).fills
+        return _project(run, measure, shorter, _SLICES_IN_A_SEARCH, spare).fills
 
     fitting, too_many = 0, (timeline.end_step or 0) - timeline.first_step
     if run.program.pace is None or fits(too_many):

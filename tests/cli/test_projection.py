@@ -151,7 +151,7 @@ def test_check_fails_with_a_budget_that_the_caps_can_fill(cli, corpus):
     config = written({"mix": mix, "training": {"num_steps": 5000}})
     tokens = sum(len(record["text"].encode()) + 1 for records in corpus.values() for record in records)
     largest = cli("stats", config, "--json")["largest_budget"]
-    assert largest["num_tokens"] == pytest.approx(1.5 * tokens, rel=0.05)
+    assert 0.93 < largest["num_tokens"] / (1.5 * tokens) < 0.97
     shown = cli("check", config, code=2)
     assert shown.count("1.5, binds") == 3
     assert "cannot fill the run" in shown and "valid" not in shown
@@ -160,7 +160,7 @@ def test_check_fails_with_a_budget_that_the_caps_can_fill(cli, corpus):
     assert "max_passes:" not in cli("check", config, "--set", f"training.num_steps={steps}")
     assert "barely fill" in cli("check", config, "--set", f"training.num_steps={round(steps * 1.02)}")
     with pytest.raises(sd.DataError, match="cannot fill"):
-        list(sd.from_config(config, [f"training.num_steps={round(steps * 1.08)}"]).loader(16))
+        list(sd.from_config(config, [f"training.num_steps={round(steps * 1.1)}"]).loader(16))
     assert sum(1 for _ in sd.from_config(config, [f"training.num_steps={steps}"]).loader(16)) == steps
 
 
@@ -217,6 +217,14 @@ def test_an_estimate_does_not_count_what_is_read_ahead(cli, transforms):
     large = cli("stats", config, "--limit", 300, "--json")["sources"]["large"]
     counts = (large["records"], large["drops"]["min_chars"], large["delivered"])
     assert counts == pytest.approx((40_000, 20_000, 20_000), rel=0.05)
+
+
+@pytest.mark.parametrize("seed", [42, 2])
+def test_the_budget_that_is_named_for_a_run_of_few_documents_fits(cli, seed):
+    config, settings = ROOT / "configs/two_stage/stage1.yaml", ["mix.max_passes.web=0.5", f"seed={seed}"]
+    largest = cli("stats", config, *(f"--set={setting}" for setting in settings), "--json")["largest_budget"]
+    loader = sd.from_config(config, [*settings, f"training.num_tokens={largest['num_tokens']}"]).loader(8)
+    assert sum(1 for _ in loader) == largest["num_steps"] > 150
 
 
 def test_the_two_stage_recipe_goes_as_foreseen(cli, monkeypatch):
