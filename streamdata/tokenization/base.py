@@ -3,10 +3,10 @@
 import gc
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, pairwise, takewhile
+from itertools import chain, groupby, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -217,6 +217,11 @@ class Tokenizer(ABC):
 
 def common_start(*texts: str) -> str:
     return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
+
+
+def stems_of(markers: Iterable[str]) -> dict[str, str]:
+    """By first character, what all the markers with it begin with. That character, then its stem, are quick to find."""
+    return {initial: common_start(*alike) for initial, alike in groupby(sorted(markers), lambda marker: marker[0])}
 
 
 @contextmanager

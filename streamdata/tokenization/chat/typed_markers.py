@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from streamdata.core.ragged import Ids
-from streamdata.tokenization.base import Tokenizer
+from streamdata.tokenization.base import Tokenizer, stems_of
 from streamdata.tokenization.chat.turn_layout import any_of
 
 
 class TypedMarkers:
     def __init__(self, tokenizer: Tokenizer, markers: dict[str, int]) -> None:
         self._tokenizer, self._markers, self._marker = tokenizer, markers, any_of(markers)
-        self._initials = {marker[0] for marker in markers}
+        self._stems = stems_of(markers)
 
     def found_in(self, values: list[Any]) -> bool:
         text = "\n".join([value if type(value) is str else text_in(value) for value in values if value])
-        return any(map(text.__contains__, self._initials)) and self._marker.search(text) is not None
+        suspect = any(initial in text and stem in text for initial, stem in self._stems.items())
+        return suspect and self._marker.search(text) is not None
 
     def escaped(self, value: Any, escape: str) -> Any:
         if isinstance(value, str):

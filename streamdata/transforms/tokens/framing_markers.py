@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from streamdata.sources.formats.base import Need, UnreadableError, stands
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.source import Source
 from streamdata.support.errors import DataError
-from streamdata.tokenization.base import Tokenizer, common_start
+from streamdata.tokenization.base import Tokenizer, stems_of
 
 _SAMPLE_RECORDS = 256
 _FEWEST_RECORDS = 16  # a shorter file is judged together with those that follow it
@@ -46,7 +46,7 @@ class FramingMarkers:
 
     def refuse(self, texts: list[str], chunk: Records, column: str, stages: Stage, scope: Scope) -> None:
         """Raises if one of these texts, which `stages` gave, holds a marker that was put there as a marker."""
-        for initial, stem in self._stems.items():  # one character is much the quicker to look for
+        for initial, stem in self._stems.items():
             for position in [i for i, text in enumerate(texts) if initial in text and stem in text]:
                 text = texts[position]
                 suspect = self._at_edges(text) or any(map(text.__contains__, self.separators))
@@ -55,9 +55,7 @@ class FramingMarkers:
 
     @cached_property
     def _stems(self) -> dict[str, str]:
-        """By first character, what all the markers that have it begin with."""
-        by_initial = groupby(sorted(self.markers), key=lambda marker: marker[0])
-        return {initial: common_start(*markers) for initial, markers in by_initial}
+        return stems_of(self.markers)
 
     def _at_edges(self, text: str) -> list[tuple[str, str]]:
         start, end = text[:_EDGE_CHARACTERS].lstrip(), text[-_EDGE_CHARACTERS:].rstrip()
