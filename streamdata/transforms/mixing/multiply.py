@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, Self, cast
@@ -14,6 +14,7 @@ from pydantic import Field, StrictStr, model_validator
 
 from streamdata.core.chunks import Items, Records
 from streamdata.core.cursor import Saved, Scope
+from streamdata.core.edition import FIRST, Edition
 from streamdata.core.keyed import draw, make_key, stratified
 from streamdata.core.lane import Lane
 from streamdata.core.reach import Reach
@@ -72,6 +73,10 @@ class Multiply(Transform[Items, Items, MultiplyState]):
     restarts_input = True
 
     k: float
+    edition: Edition = field(default=FIRST, kw_only=True)
+
+    def in_edition(self, edition: Edition) -> Self:
+        return replace(self, edition=edition)
 
     def settings(self) -> dict[str, Any]:
         return {"k": self.k}
@@ -86,9 +91,9 @@ class Multiply(Transform[Items, Items, MultiplyState]):
 
     def _passes_and_stride(self, lanes: int) -> tuple[int, int]:
         passes = math.ceil(self.k)
-        # With a part pass, a lane must meet every share on a whole pass too, or it could find nothing for good.
-        whole = passes == self.k and not self.thins_every_pass
-        return passes, next(n for n in count(passes) if whole or math.gcd(n, lanes) == 1)
+        # A lane must meet every share in each of the passes, as this stage or a later one may thin them unevenly.
+        any_stride = passes == self.k and not self.edition.alike_shares
+        return passes, next(n for n in count(passes) if any_stride or math.gcd(n, lanes) == 1)
 
     def lane_for(self, name: str, lane: Lane, own: MultiplyState | None) -> Lane:
         done, (passes, stride) = own.done if own else 0, self._passes_and_stride(lane.count)
