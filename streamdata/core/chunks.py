@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streamdata.core.ragged import SHORT, Ids, Indices, gather, offsets_of, splice, view_of
+from streamdata.core.table import Record as Record
+from streamdata.core.table import Table
 
-Record = dict[str, Any]
 Values = dict[str, NDArray[Any]]  # by name, an entry for each item
 
 IGNORED_LABEL = -100
@@ -111,17 +112,26 @@ class Items(ABC):
 
 @dataclass(frozen=True)
 class Records(Items):
-    records: list[Record]
+    records: Sequence[Record]
+
+    def column(self, name: str) -> list[Any]:
+        """Raises KeyError if a record lacks it."""
+        if isinstance(self.records, Table):
+            return list(self.records.columns[name].tolist())
+        return [record[name] for record in self.records]
 
     def slice(self, start: int, stop: int) -> "Records":
         return Records(self.tags[start:stop], self.records[start:stop])
 
     def pick(self, indices: Indices) -> "Records":
-        return Records(pick_tags(self.tags, indices), list(map(self.records.__getitem__, indices.tolist())))
+        records = self.records
+        picked = records[indices] if isinstance(records, Table) else list(map(records.__getitem__, indices.tolist()))
+        return Records(pick_tags(self.tags, indices), picked)
 
     @classmethod
     def join(cls, parts: Sequence["Records"]) -> "Records":
-        return Records(join_tags([p.tags for p in parts]), list(chain.from_iterable(p.records for p in parts)))
+        contents = [part.records for part in parts]
+        return Records(join_tags([p.tags for p in parts]), Table.joined(contents) or list(chain(*contents)))
 
 
 @dataclass(frozen=True)

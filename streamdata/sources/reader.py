@@ -18,6 +18,7 @@ from streamdata.core.merge import LAST_DUE
 from streamdata.core.ragged import offsets_of
 from streamdata.core.reach import WHOLE_FILE, Stand, short_signature, visit_number
 from streamdata.core.stage import Anchor, Kind, Output, Stage, State
+from streamdata.core.table import Table
 from streamdata.sources.formats.base import DataFile, Need, Parcel, UnreadableError
 from streamdata.sources.formats.shaping import shape
 from streamdata.sources.leftovers import IsLeft, Offer
@@ -202,7 +203,12 @@ class Reader(Stage[Items, ReaderState]):
             content, faults = parcel.decode(indices - first)
         tags = self._tags(scope.lane, visit, parcel, indices, first)
         scope.count(self.source, "records", len(tags))
-        chunk: Items = Records(tags, content) if isinstance(content, list) else Documents(tags, *content)
+        if isinstance(content, list):
+            table = Table.of(content, scope.lane.columns) if scope.lane.columns and not faults else None
+            chunk: Items = Records(tags, table or content)
+            del content  # or each open unit would hold the columns that nobody reads
+        else:
+            chunk = Documents(tags, *content)
         passed = 0
         for position, fault in sorted(faults.items()):
             if fault.outcome == "repaired":

@@ -69,7 +69,7 @@ def _with_sources(arrays: Arrays, documents: Documents, wanted: bool) -> Arrays:
 def as_items(content: Any, run: Run, *, source_ids: bool = False) -> list[Batch]:
     """Each row, document or record of `content` on its own."""
     if isinstance(content, Records):
-        return content.records
+        return list(content.records)
     if isinstance(content, Documents):
         documents = (content.slice(i, i + 1) for i in range(len(content)))
         items = [

@@ -62,7 +62,8 @@ def concatenated(batches: list[Any]) -> Any:
 
 def _rows(table: Any, wanted: Indices) -> Any:
     try:
-        return table.take(wanted)
+        # Given a NumPy array, Arrow would import pandas, which takes a second in each worker.
+        return table.take(pa.Array.from_buffers(pa.int64(), len(wanted), [None, pa.py_buffer(wanted.astype("i8"))]))
     except pa.ArrowNotImplementedError:  # string_view, for one, can only be sliced
         return concatenated([table.slice(row, 1) for row in wanted.tolist()])
 

@@ -13,8 +13,14 @@ from streamdata.sources.formats.encodings import mend_surrogates
 
 MAX_NESTING = 200
 
+
+def _nested_up_to(levels: int) -> Any:
+    plain = str | int | float | bool | None
+    return plain | list[inner := _nested_up_to(levels - 1)] | dict[str, inner] if levels else plain  # type: ignore[valid-type]
+
+
 _quick = msgspec.json.Decoder().decode
-_flat = msgspec.json.Decoder(dict[str, str | int | float | bool | None]).decode
+_shallow = msgspec.json.Decoder(dict[str, _nested_up_to(5)]).decode  # type: ignore[misc]
 _CONTAINERS = frozenset({list, dict})
 
 TOO_DEEP = Fault("too_deep", f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
@@ -29,8 +35,8 @@ def not_utf8(error: UnicodeDecodeError) -> Fault:
 
 
 def decode_json(texts: list[bytes], *, bare_values: bool = False, other_reading: str = "") -> Decoded:
-    with suppress(ValueError, msgspec.MsgspecError):  # most data is flat, and needs none of the checks below
-        return Decoded(list(map(_flat, texts)), {})
+    with suppress(ValueError, msgspec.MsgspecError):  # most data is shallow, and needs none of the checks below
+        return Decoded(list(map(_shallow, texts)), {})
     records: list[Any] = []
     faults: dict[int, Fault] = {}
     for position, text in enumerate(texts):

@@ -18,9 +18,10 @@ def with_column(later: frozenset[str] | None, *columns: str) -> frozenset[str] |
 
 def texts_of(chunk: Records, column: str, scope: Scope) -> tuple[Records, list[str]]:
     """The records whose `column` is text, and those texts. Any other is a bad record."""
+    with suppress(KeyError):
+        if set(map(type, texts := chunk.column(column))) <= {str}:
+            return chunk, texts
     texts = [record.get(column) for record in chunk.records]
-    if set(map(type, texts)) <= {str}:
-        return chunk, texts  # type: ignore[return-value]
     for tag, record, text in zip(chunk.tags, chunk.records, texts, strict=True):
         if column not in record:
             scope.reject(tag, "missing_column", missing_column(column, record, _remedy(record)))
@@ -90,7 +91,7 @@ def field_of(record: Record, field: str, remedy: str) -> Any:
 def fields_of(chunk: Records, field: str, scope: Scope, remedy: str) -> tuple[Records, list[Any]]:
     """The records that have the field, and its values. Any other is a bad record."""
     with suppress(KeyError):
-        return chunk, [record[field] for record in chunk.records]
+        return chunk, chunk.column(field)
     values = {}
     for position, record in enumerate(chunk.records):
         try:
