@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, create_model
 from streamdata.insertion.experiments import InjectOptions, TaggedExperiment
 from streamdata.pipeline import Pipeline
 from streamdata.runtime.program.length import Epochs, Steps
-from streamdata.runtime.run import DEFAULT_SEED
+from streamdata.runtime.setup import DEFAULT_SEED
 from streamdata.sources.options import SourceOptions
 from streamdata.support.options import Options
 from streamdata.transforms import registry as chaining

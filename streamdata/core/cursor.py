@@ -222,7 +222,7 @@ class Cursor(Generic[C]):
                 )
             self._ended = True
         elif isinstance(found, Anchor):
-            self._anchors.append((self._produced, self.scope.saved(found.own)))
+            self._anchors.append((self._produced, self.scope.saved(found.state)))
             self._forget_passed_anchors()
         else:
             passed = max(0, self._position - self._produced)

@@ -14,6 +14,7 @@ class Edition(NamedTuple):
     uniform_sample: bool  # otherwise `sample` takes the first records of a few units
     staggered_mixes: bool  # lanes stand at different places in a mix's sequence, so that each step has its shares
     restarts_mixes: bool  # a weighted mix ends by its `until` rule, and the next pass opens it from the start
+    spans_keep_lanes: bool  # under `epochs` a span is its own lane, evened out; else a cut of the lanes end to end
     holdout: HoldoutRule  # what `holdout` hashes
     limit_stops_reading: bool  # under `validation(limit=)`, a shuffle's window counts the training records too
     whole_chats: bool  # `pack` keeps conversations whole and apart
@@ -30,6 +31,7 @@ EDITIONS = {
         uniform_sample=False,
         staggered_mixes=False,
         restarts_mixes=True,
+        spans_keep_lanes=False,
         holdout="record",
         limit_stops_reading=False,
         whole_chats=False,
@@ -44,6 +46,7 @@ EDITIONS = {
         uniform_sample=True,
         staggered_mixes=True,
         restarts_mixes=False,
+        spans_keep_lanes=True,
         holdout="content",
         limit_stops_reading=True,
         whole_chats=True,

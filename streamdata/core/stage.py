@@ -32,9 +32,9 @@ S = TypeVar("S", bound=State | None, default=Any)
 
 @dataclass(frozen=True, slots=True)
 class Anchor(Generic[S]):
-    """A stage's word that `run(scope, own)`, with its inputs where they are now, would yield exactly what follows."""
+    """A point from which the stage can restart: running it from this state repeats its output from here on."""
 
-    own: S
+    state: S
 
 
 Output: TypeAlias = Generator[Anchor[S] | Out, None, None]

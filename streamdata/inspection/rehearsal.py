@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from streamdata.core.counts import summed
 from streamdata.core.lane import MOST_LISTED
+from streamdata.runtime.bookmarks import Notes
 from streamdata.runtime.lanes.blocks import Position
 from streamdata.runtime.lanes.replay import replay
 from streamdata.runtime.loading.stats import by_source
 from streamdata.runtime.program.length import Epochs
-from streamdata.runtime.rehearsal.bookmarks import Notes
 from streamdata.runtime.rehearsal.rehearse import Task, rehearse
 from streamdata.runtime.run import Run
 from streamdata.support.errors import ConfigError

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch.utils.data import DataLoader, IterableDataset
 
 from streamdata.runtime.lanes.sharding import Shard
-from streamdata.runtime.run import DEFAULT_SEED
+from streamdata.runtime.setup import DEFAULT_SEED
 from streamdata.support.errors import ConfigError, DataError
 from streamdata.support.log import Notices, launched_as
 from streamdata.support.options import Options

@@ -1,4 +1,4 @@
-"""Under `epochs`, the counted lanes are laid end to end and cut into equal spans. A span merges its pieces evenly."""
+"""Under `epochs`, the counted lanes are cut into pieces that make equal spans. A span merges its pieces evenly."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -33,6 +33,19 @@ def in_proportion(lengths: Indices, first: int, stop: int) -> tuple[Indices, Ind
     return given + np.bincount(order[:passed], minlength=len(near)), order[passed : passed + stop - first]
 
 
+def pieces_of(span: int, rows: Indices, quotas: Indices, *, keep_lanes: bool) -> tuple[Indices, Indices]:
+    """Where the span's piece of each lane starts and stops, given each lane's rows and each span's.
+
+    With `keep_lanes`, a lane that has too many rows hands on its first ones, so that no piece starts far into a lane.
+    """
+    kept = np.minimum(rows, quotas) * keep_lanes
+    handed_on, cuts = rows - kept, offsets_of(quotas - kept)[span : span + 2]
+    starts, stops = (np.clip(cut - offsets_of(handed_on)[:-1], 0, handed_on) for cut in cuts)
+    if kept[span]:
+        starts[span], stops[span] = handed_on[span], rows[span]
+    return starts, stops
+
+
 class EpochSpan:
     """Supplies every `lanes`-th row of each epoch, from the pieces of counted lanes that fall into its cut."""
 
@@ -47,13 +60,11 @@ class EpochSpan:
         if state.epoch == len(self._run.census.lanes):
             return
         self._counted = self._run.census.lanes[state.epoch]
-        edges, (self._first, self._end) = (
-            offsets_of([lane.rows for lane in self._counted]),
-            self._timeline.rows_of_epoch(state.epoch),
-        )
-        self._full = self._first + int(edges[-1])  # where the epoch would end with its tail as it is
-        cuts = offsets_of([len(self._timeline.rows_of_lane(n, self._first, self._full)) for n in range(self._lane + 1)])
-        starts, stops = (np.clip(cut - edges[:-1], 0, np.diff(edges)) for cut in cuts[-2:])
+        rows = np.array([lane.rows for lane in self._counted])
+        self._first, self._end = self._timeline.rows_of_epoch(state.epoch)
+        self._full = self._first + int(rows.sum())  # where the epoch would end with its tail as it is
+        quotas = np.array([len(self._timeline.rows_of_lane(n, self._first, self._full)) for n in range(len(rows))])
+        starts, stops = pieces_of(self._lane, rows, quotas, keep_lanes=self._run.edition.spans_keep_lanes)
         lanes = np.flatnonzero(stops > starts)
         self._starts, self._lengths = starts[lanes], (stops - starts)[lanes]
         states, epoch = state.pieces if state.starts else [None] * len(lanes), self._run.census.first + state.epoch

@@ -3,9 +3,9 @@
 import threading
 import time
 
+from streamdata.runtime.bookmarks import Notes
 from streamdata.runtime.lanes.blocks import Round
 from streamdata.runtime.rehearsal import rehearse as rehearsing
-from streamdata.runtime.rehearsal.bookmarks import Notes
 from streamdata.runtime.run import Run
 from streamdata.support.errors import StreamDataError
 

@@ -3,25 +3,16 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from streamdata.core.counts import FrozenCounts, summed
+from streamdata.core.counts import summed
 from streamdata.core.timeline import Timeline
 from streamdata.runtime.program.length import Epochs
+from streamdata.runtime.rehearsal.later_epochs import Counted, first_like_the_rest, foreseen
 from streamdata.runtime.rehearsal.rehearse import rehearse
+from streamdata.runtime.setup import Setup
 from streamdata.support.errors import ConfigError, DataError
 from streamdata.support.log import progress_bar
-
-if TYPE_CHECKING:
-    from streamdata.runtime.run import Run
-
-
-class Counted(NamedTuple):
-    """One lane in one epoch."""
-
-    rows: int
-    read: FrozenCounts
-    delivered: FrozenCounts
 
 
 class Census(NamedTuple):
@@ -30,11 +21,10 @@ class Census(NamedTuple):
     first: int  # how many epochs of a continued run were passed over, as nothing was left for them
 
 
-def take_census(run: "Run", length: Epochs) -> Census:
+def take_census(run: Setup, length: Epochs) -> Census:
     count, first, drops = math.ceil(length.epochs), 0, length.tail == "drop"
     run.list_files()
-    epochs = _count(run, range(count))
-    timeline = run.program.timeline
+    epochs, timeline = _all_epochs(run, count), run.program.timeline
     while not _rows(epochs[0]) and first < run.levels_left_over:
         epochs, first = [*epochs[1:], *_count(run, range(first + count, first + count + 1))], first + 1
     for lanes in epochs:
@@ -46,6 +36,14 @@ def take_census(run: "Run", length: Epochs) -> Census:
     start, stop = timeline.epoch_starts[-2:]
     last_part = Fraction(str(length.epochs)) - (count - 1)
     return Census(replace(timeline, end_step=start + math.ceil(last_part * (stop - start))), epochs, first)
+
+
+def _all_epochs(run: Setup, count: int) -> list[list[Counted]]:
+    """Counts only as many as it takes to foresee the others."""
+    model = first_like_the_rest(run)
+    epochs = _count(run, range(count if model is None else min(count, model + 1)))
+    later = range(len(epochs), count)
+    return epochs + ((foreseen(run, epochs[-1], later) or _count(run, later)) if later else [])
 
 
 def _refuse_fillers(timeline: Timeline, rows: int) -> None:
@@ -61,7 +59,7 @@ def _rows(lanes: list[Counted]) -> int:
     return sum(lane.rows for lane in lanes)
 
 
-def _count(run: "Run", epochs: range) -> list[list[Counted]]:
+def _count(run: Setup, epochs: range) -> list[list[Counted]]:
     with progress_bar("Counting lanes") as progress:
         found = rehearse(run, [(epoch, lane) for epoch in epochs for lane in range(run.lanes)], progress, go_on=False)
     for fault in (fault for notes in found for fault in notes.faults):  # which a rehearsal passed over

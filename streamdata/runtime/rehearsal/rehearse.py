@@ -7,20 +7,17 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from streamdata.core.keyed import make_key
 from streamdata.core.lane import Faults
-from streamdata.runtime.rehearsal.bookmarks import Notes
+from streamdata.runtime.bookmarks import Notes
 from streamdata.runtime.runner import LaneRunner, LaneState
+from streamdata.runtime.setup import Setup
 from streamdata.sources.catalog import FileCatalog
 from streamdata.support.errors import DataError, StorageError
 from streamdata.support.log import Progress
 from streamdata.support.task_pool import spread
 from streamdata.support.threads import Flag
-
-if TYPE_CHECKING:
-    from streamdata.runtime.run import Run
 
 Task = tuple[int, int]  # an epoch and a lane
 
@@ -30,12 +27,12 @@ _ITEMS_AT_ONCE = 256
 _LIGHT_BYTES = 1 << 21
 
 
-def rows_at_a_time(run: "Run") -> int:
+def rows_at_a_time(run: Setup) -> int:
     """Also the least distance between two bookmarks."""
     return max(1, _TOKENS_AT_ONCE // run.program.rows.length) if run.program.rows else _ITEMS_AT_ONCE
 
 
-def rehearse(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
+def rehearse(run: Setup, tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
     """Does what the bookmarks lack. With `go_on`, faults are noted and passed over instead of raised."""
     if not run.program.epochs_go_on:
         return _side_by_side(run, tasks, progress, go_on=go_on)
@@ -45,7 +42,7 @@ def rehearse(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bo
     return found
 
 
-def _side_by_side(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
+def _side_by_side(run: Setup, tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
     catalogs = [source.location.catalog for source in run.program.sources]
     size = sum(int(one.sizes.sum()) * (1 if isinstance(one, FileCatalog) else 1000) for one in catalogs)
     heavy = go_on or size * len(tasks) > _LIGHT_BYTES * run.lanes
@@ -55,7 +52,7 @@ def _side_by_side(run: "Run", tasks: Sequence[Task], progress: Progress, *, go_o
     return [run.bookmarks.hold(data) for data in packed]
 
 
-def first_state(run: "Run", epoch: int, lane: int) -> LaneState:
+def first_state(run: Setup, epoch: int, lane: int) -> LaneState:
     """Where the lane begins an epoch. If that is where the one before ended, the epochs that are not known are run."""
     if not epoch or not run.program.epochs_go_on:
         return LaneState(lane)
@@ -67,12 +64,12 @@ def first_state(run: "Run", epoch: int, lane: int) -> LaneState:
     return state
 
 
-def _end_of(run: "Run", lane: int) -> int | None:
+def _end_of(run: Setup, lane: int) -> int | None:
     timeline = run.program.timeline
     return None if timeline.rows is None else timeline.lane_row(timeline.rows, lane)
 
 
-def _rehearse_lane(run: "Run", go_on: bool, task: Task, report: Callable[[float], None], stopped: Flag) -> bytes:
+def _rehearse_lane(run: Setup, go_on: bool, task: Task, report: Callable[[float], None], stopped: Flag) -> bytes:
     notes, end = run.bookmarks.read(*task), _end_of(run, task[1])
     if notes.ended or (end is not None and notes.rows >= end):
         return notes.packed()

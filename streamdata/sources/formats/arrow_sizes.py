@@ -62,5 +62,5 @@ def _sums(values: Indices, counts: Indices) -> Indices:
 
 
 def _numbers(array: Any) -> Indices:
-    numbers: Indices = (array.fill_null(0) if array.null_count else array).to_numpy().astype(np.int64)
-    return numbers
+    """`to_numpy` would import pandas, which takes a second in each worker."""
+    return np.from_dlpack(array.fill_null(0) if array.null_count else array).astype(np.int64)

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from contextlib import suppress
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -15,12 +16,15 @@ MAX_NESTING = 200
 
 
 def _nested_up_to(levels: int) -> Any:
-    plain = str | int | float | bool | None
-    return plain | list[inner := _nested_up_to(levels - 1)] | dict[str, inner] if levels else plain  # type: ignore[valid-type]
+    plain: Any = str | int | float | bool | None
+    if not levels:
+        return plain
+    inner = _nested_up_to(levels - 1)
+    return plain | GenericAlias(list, inner) | GenericAlias(dict, (str, inner))
 
 
 _quick = msgspec.json.Decoder().decode
-_shallow = msgspec.json.Decoder(dict[str, _nested_up_to(5)]).decode  # type: ignore[misc]
+_shallow = msgspec.json.Decoder(GenericAlias(dict, (str, _nested_up_to(5)))).decode
 _CONTAINERS = frozenset({list, dict})
 
 TOO_DEEP = Fault("too_deep", f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")

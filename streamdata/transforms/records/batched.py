@@ -61,7 +61,7 @@ class Batched(WithFunction):
         with _one_call_at_a_time.get():
             singly = None if self._passed_check or len(chunk) < 2 else self._one_by_one(chunk, names, scope)
             try:
-                results = self.results_for(_as_batch(chunk.records, names), chunk.records)
+                results = self.results_for(_as_batch(records := list(chunk.records), names), records)
             except Exception as error:
                 if singly is None:
                     self._one_by_one(chunk, names, scope)  # to name the record
