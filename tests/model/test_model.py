@@ -16,11 +16,13 @@ from unittest.mock import patch
 
 import pytest
 
+import streamdata as sd
 from tests.model.world import (
     FILE_SIZES,
     LONGEST,
     PROBES,
     Branch,
+    Tree,
     World,
     children,
     draw_branch,
@@ -64,6 +66,10 @@ class Case:
         names = rng.sample(sorted(FILE_SIZES), rng.randint(1, 3))
         self.branches = {name: draw_branch(self.world, name, rng, self.seed) for name in names}
         self.tokens, self.last_stage = rng.random() < 0.6, rng.choice([None, None, "filter", "flat_map"])
+        self.keeps = rng.random() < 0.3
+        long_enough = all(any(r["good"] and r["length"] > 1 for r in b.records) for b in self.branches.values())
+        if self.tokens and long_enough and rng.random() < 0.15:
+            self.last_stage = "min_tokens"
         self.per_pass = {name: self._through_last_stage(branch).per_pass for name, branch in self.branches.items()}
 
     def _through_last_stage(self, branch):
@@ -71,15 +77,18 @@ class Case:
             return Branch(None, list(filter(is_good, branch.records)))
         if self.last_stage == "flat_map":
             return Branch(None, [child for record in branch.records for child in children(record)])
+        if self.last_stage == "min_tokens":
+            return Branch(None, [record for record in branch.records if record["length"] >= 2])
         return branch
 
     def rows(self, tree, strategy, length):
         stream = tree.stream
-        if self.last_stage:
+        if self.last_stage in {"filter", "flat_map"}:
             stream = stream.filter(is_good) if self.last_stage == "filter" else stream.flat_map(children)
         if not self.tokens:
             return stream
-        stream = stream.tokenize(self.world.tokenizer, column="body", separator=False)
+        stream = stream.tokenize(self.world.tokenizer, column="body", separator=False, keep=["id"] * self.keeps)
+        stream = stream.filter(min_tokens=2) if self.last_stage == "min_tokens" else stream
         return stream.pad(length) if strategy == "pad" else stream.pack(length, strategy=strategy)
 
     def draw_rows(self, tree):
@@ -93,6 +102,9 @@ class Case:
         for batch in islice(loader, batches):
             if self.tokens:
                 found += [[self.world.words[token] for token in row if token > 0] for row in batch["labels"].tolist()]
+                for piece in loader.documents() if self.keeps else ():
+                    held = batch["input_ids"][piece["row"], piece["start"] : piece["stop"]].tolist()
+                    assert {self.world.words[token] for token in held} <= {piece["columns"]["id"], *PROBES}
             else:
                 found += [[name] for name in batch["id"]]
         return found
@@ -154,6 +166,31 @@ def test_the_least_used_record_comes_first_and_a_mix_has_its_shares(world, seed)
         assert abs(given - share * amounts(times).total()) <= 3 * lanes * (LONGEST if tree.by == "tokens" else 1)
         for step in range(0, len(found), BATCH) if (ending, strategy, tree.by) == ("steps", "pad", "documents") else ():
             assert abs(sum(source_of(row[0]) in sources for row in found[step : step + BATCH]) - share * BATCH) <= 2
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_caps_hold_over_resumes_and_continued_runs(world, seed):
+    case, state, used = Case(world, 10**6 + seed), None, Counter()
+    rng, inputs = case.rng, {name: branch.stream for name, branch in case.branches.items()}
+    free = next(name for name in FILE_SIZES if name not in inputs)
+    inputs[free] = world.source(free, "jsonl")
+    caps = {name: rng.choice([0.5, 1, 1.5, 2]) for name in case.branches}
+    for _ in range(rng.randint(1, 3)):
+        first, steps, lanes = state["step"] if state else 0, rng.randint(10, 40), rng.choice([1, 1, 2, 3])
+        weights = {name: rng.choice([1, 5, {0: 1, first + steps // 2: 4}]) for name in inputs}
+        ramp = rng.random() < 0.5 and any(isinstance(weight, dict) for weight in weights.values())
+        by = rng.choice(["documents", "tokens"][: 1 + case.tokens])
+        mix = sd.interleave(inputs, weights=weights, by=by, max_passes=caps, ramp=ramp)
+        rows, _, length = case.draw_rows(Tree(mix.shuffle() if rng.random() < 0.5 else mix, set(inputs)))
+        budget = {"num_tokens": steps * BATCH * length - 1} if case.tokens else {"num_steps": steps}
+        bare = rows.steps(**budget, global_batch_size=BATCH, lanes=lanes)
+        stream = bare if state is None else bare.continue_from(state)
+        assert len(stream) == steps * BATCH
+        found, state = stop_and_resume(case, stream, bare, rng.choice([steps, rng.randint(1, steps)]))
+        used.update(case.times(found))
+    for source, per_pass in case.per_pass.items():
+        assert {name for name in used if source_of(name) == source} <= set(per_pass)
+        assert all(used[name] <= math.ceil(caps[source]) * copies + 1e-9 for name, copies in per_pass.items())
 
 
 def stop_and_resume(case, stream, bare, steps):

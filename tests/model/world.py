@@ -6,8 +6,9 @@ part of any row says which records it holds.
 
 import gzip
 import json
+import math
 import random
-from collections import Counter
+from collections import Counter, UserList
 from dataclasses import dataclass
 from itertools import product
 
@@ -19,6 +20,7 @@ import streamdata as sd
 
 FILE_SIZES = {"big": [60, 10, 40], "mid": [56], "odd": [1, 24, 2, 13], "few": [14]}
 FORMATS = ("jsonl", "jsonl.gz", "parquet")
+OTHER_SOURCES = ("attached", "generator", "object", "reader")
 LONGEST = 12
 WITHHELD = 0.2
 PROBES = ("probe0", "probe1")
@@ -41,6 +43,23 @@ def with_text(record):
 
 def is_good(record):
     return record["good"]
+
+
+def are_good(batch):
+    return batch["good"]
+
+
+def with_doubles(batch):
+    return {"double": [2 * n for n in batch["n"]]}
+
+
+def generate(shard):
+    name, number = shard.split("/")
+    yield from records_of(name)[sum(FILE_SIZES[name][: int(number)]) :][: FILE_SIZES[name][int(number)]]
+
+
+def read_lines(file):
+    return map(json.loads, file)
 
 
 def is_even(record):
@@ -67,6 +86,10 @@ class World:
                     pq.write_table(pa.Table.from_pylist(part), path, row_group_size=17)
                 else:
                     path.write_bytes(gzip.compress(data.encode()) if kind.endswith("gz") else data.encode())
+                if kind == "jsonl":
+                    (side := folder / "side" / name).mkdir(parents=True, exist_ok=True)
+                    verdicts = ({"id": record["id"], "verdicts": [record["good"]]} for record in part)
+                    (side / path.name).write_text("".join(json.dumps(verdict) + "\n" for verdict in verdicts))
         everyone = [record for records in self.records.values() for record in records]
         everyone += [kin for record in everyone for child in children(record) for kin in (child, *children(child))]
         self.lengths = {record["id"]: record["length"] for record in everyone}
@@ -76,6 +99,17 @@ class World:
         self.tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         self.tokenizer.add_special_tokens(["<eos>"])
         (folder / "probes.jsonl").write_text("".join(json.dumps({"text": probe}) + "\n" for probe in PROBES))
+
+    def source(self, name, kind):
+        if kind == "attached":
+            return sd.source(self.folder / "jsonl" / name, attach={"side": self.folder / "side" / name})
+        if kind == "generator":
+            return sd.source(generate, shards=[f"{name}/{n}" for n in range(len(FILE_SIZES[name]))], version="1")
+        if kind == "object":
+            return sd.source(UserList(self.records[name]), version=name)
+        if kind == "reader":
+            return sd.source(self.folder / "jsonl.gz" / name, reader=read_lines)
+        return sd.source(self.folder / kind / name)
 
 
 @dataclass
@@ -92,14 +126,28 @@ class Branch:
 
 
 def draw_branch(world, name, rng, seed):
-    kind = rng.choice(FORMATS)
-    stream, records = sd.source(world.folder / kind / name).with_seed(seed), world.records[name]
-    stages = ["filter", "flat_map", "holdout", "take", "sample", "multiply", "multiply", "shuffle"]
+    kind = rng.choice(FORMATS * 2 + OTHER_SOURCES)
+    stream, records = world.source(name, kind).with_seed(seed), world.records[name]
+    stages = ["filter", "flat_map", "holdout", "take", "sample", "multiply", "multiply", "shuffle", "by", "batched"]
     in_file_order, has_part_passes = True, False
     for stage in rng.sample(stages, rng.randint(0, 3)):
         before, earlier = stream, records
         if stage == "filter":
-            stream, records = stream.filter(is_good), list(filter(is_good, records))
+            rule = {"field": "side.verdicts.0", "eq": True} if kind == "attached" else {"fn": is_good}
+            stream, records = stream.filter(**rule), list(filter(is_good, records))
+        elif stage == "batched":
+            stream = stream.map(with_doubles, batched=True).filter(are_good, batched=True, batch_size=7)
+            records = list(filter(is_good, records))
+        elif stage == "by":
+            short, middle, long = (rng.choice([0, 0.5, 1, 2, 2.5]), rng.choice([1, 2]), rng.choice([0, 1, 3]))
+            stream = stream.multiply(by="length", factors={1: short, 2: middle, 5: long})
+            factors = [{1: short, LONGEST: long}.get(record["length"], middle) for record in records]
+            least, most = (
+                [record for record, factor in zip(records, factors, strict=True) for _ in range(rounded(factor))]
+                for rounded in (math.floor, math.ceil)
+            )
+            records, in_file_order, has_part_passes = _seeded(stream, most, len(least), len(most)), False, True
+            assert not Counter(record["id"] for record in least) - Counter(record["id"] for record in records)
         elif stage == "flat_map":
             stream, records = stream.flat_map(children), [child for record in records for child in children(record)]
         elif stage == "shuffle":

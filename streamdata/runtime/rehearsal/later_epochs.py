@@ -33,21 +33,18 @@ def foreseen(run: Setup, model: list[Counted], epochs: range) -> list[list[Count
     sources, lanes = range(len(run.program.sources)), range(run.lanes)
     shares = [list(_shares(run.program.root, run.lane(lane, epochs[0] - 1))) for lane in lanes]
     reader_of = {(source, shares[lane][source]): model[lane] for lane in lanes for source in sources}
-    rows_add_up = all(_rows_of(run, lane.delivered) == lane.rows for lane in model)
 
-    def lane_in(epoch: int, lane: int) -> Counted | None:
+    def lane_in(epoch: int, lane: int) -> Counted:
         parts = [reader_of[key] for key in enumerate(_shares(run.program.root, run.lane(lane, epoch)))]
-        if all(part is parts[0] for part in parts):
-            return parts[0]
         read = tuple(entry for source in sources for entry in parts[source].read if entry[0].source == source)
         given = tuple(entry for source in sources for entry in parts[source].delivered if entry[0].source == source)
-        return Counted(_rows_of(run, given), read, given) if rows_add_up else None
+        return Counted(_rows_of(run, given), read, given)
 
     later = []
     for epoch in epochs:
-        counted = [lane for number in lanes if (lane := lane_in(epoch, number))]
+        counted = [lane_in(epoch, lane) for lane in lanes]
         rows = [lane.rows for lane in counted]
-        if len(rows) < run.lanes or max(rows) > sum(rows) / run.lanes * (1 + _MOST_SURPLUS) + _FEW_ROWS:
+        if max(rows) > sum(rows) / run.lanes * (1 + _MOST_SURPLUS) + _FEW_ROWS:
             return None
         later.append(counted)
     return later
@@ -63,7 +60,6 @@ def _shares(stage: Stage, lane: Lane) -> Iterator[int]:
 
 
 def _rows_of(run: Setup, delivered: FrozenCounts) -> int:
-    """Unless `pad` has split a document."""
     rows = run.program.rows
     if rows and rows.strategy == "concat":
         return -(-int(sum(amount for key, amount in delivered if key.what == "tokens")) // rows.length)
