@@ -59,12 +59,14 @@ def little_reading_ahead(monkeypatch):
 class Case:
     world: World
     seed: int
+    capped: bool = False
     rng: random.Random = field(init=False)
 
     def __post_init__(self):
         self.rng = rng = random.Random(self.seed)
         names = rng.sample(sorted(FILE_SIZES), rng.randint(1, 3))
-        self.branches = {name: draw_branch(self.world, name, rng, self.seed) for name in names}
+        alone = len(names) == 1 and not self.capped
+        self.branches = {name: draw_branch(self.world, name, rng, self.seed, alone=alone) for name in names}
         self.tokens, self.last_stage = rng.random() < 0.6, rng.choice([None, None, "filter", "flat_map"])
         self.keeps = rng.random() < 0.3
         long_enough = all(any(r["good"] and r["length"] > 1 for r in b.records) for b in self.branches.values())
@@ -170,7 +172,7 @@ def test_the_least_used_record_comes_first_and_a_mix_has_its_shares(world, seed)
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_caps_hold_over_resumes_and_continued_runs(world, seed):
-    case, state, used = Case(world, 10**6 + seed), None, Counter()
+    case, state, used = Case(world, 10**6 + seed, capped=True), None, Counter()
     rng, inputs = case.rng, {name: branch.stream for name, branch in case.branches.items()}
     free = next(name for name in FILE_SIZES if name not in inputs)
     inputs[free] = world.source(free, "jsonl")
@@ -253,7 +255,7 @@ def test_a_chain_of_continued_runs_repeats_and_loses_nothing(world, seed):
 
         # The rest of the present pass, with the sources under other names and one of them split in two.
         branches = dict(case.branches)
-        if rng.random() < 0.3:
+        if rng.random() < 0.3 and all(branch.sized for branch in branches.values()):
             name, whole = branches.popitem()
             branches |= {
                 name + str(n): Branch(whole.stream.filter(half), []) for n, half in enumerate((is_even, is_odd))

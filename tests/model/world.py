@@ -119,15 +119,18 @@ class Branch:
     stream: sd.Stream
     records: list
     has_part_passes: bool = False
+    sized: bool = True
 
     @property
     def per_pass(self):
         return Counter(record["id"] for record in self.records)
 
 
-def draw_branch(world, name, rng, seed):
+def draw_branch(world, name, rng, seed, *, alone):
     kind = rng.choice(FORMATS * 2 + OTHER_SOURCES)
     stream, records = world.source(name, kind).with_seed(seed), world.records[name]
+    if kind == "generator" and not alone:  # a plain mix and a cap need a size
+        stream = stream.take(len(records))
     stages = ["filter", "flat_map", "holdout", "take", "sample", "multiply", "multiply", "shuffle", "by", "batched"]
     in_file_order, has_part_passes = True, False
     for stage in rng.sample(stages, rng.randint(0, 3)):
@@ -174,7 +177,7 @@ def draw_branch(world, name, rng, seed):
             has_part_passes |= len({record["id"] for record in earlier}) < len(earlier)
         if not any(map(is_good, records)):
             stream, records = before, earlier
-    return Branch(stream, records, has_part_passes)
+    return Branch(stream, records, has_part_passes, sized=kind != "generator" or not alone)
 
 
 def _seeded(stream, candidates, least, most):

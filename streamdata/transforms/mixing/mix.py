@@ -28,6 +28,9 @@ def mix_of(names: tuple[str, ...], stages: tuple[Stage, ...], options: Interleav
     faults += [(("weights",), f"'{name}' has no weight. Give it one.") for name in names if name not in options.weights]
     capped = options.max_passes if isinstance(options.max_passes, dict) else {}
     faults += [(("max_passes", n), f"no such input. {did_you_mean(n, names)}") for n in capped if n not in names]
+    for name, stage in zip(names, stages, strict=True) if options.has_caps else ():
+        if not stage.paced and (name in capped or not capped):
+            faults.append((("max_passes",), f"the size of '{name}' is unknown, so it cannot be capped. Add take(n)."))
     if faults:
         raise OptionError("interleave", faults)
     return Weighted(names, stages, options)

@@ -150,6 +150,13 @@ def test_caps_and_ramps_that_have_no_meaning_are_refused(source, options, messag
         list(sd.interleave(inputs, weights={"a": 1, "b": 1}, by="documents", **options))
 
 
+def test_a_cap_needs_a_source_whose_size_is_known(source):
+    inputs = {"a": source("a", 5), "b": sd.source(lambda shard: [{"text": "b"}], shards=[0], version="1")}
+    sd.interleave(inputs, weights={"a": 1, "b": 1}, by="documents", max_passes={"a": 2})
+    with pytest.raises(sd.ConfigError, match="size of 'b' is unknown"):
+        sd.interleave(inputs, weights={"a": 1, "b": 1}, by="documents", max_passes=2)
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_a_ramp_follows_its_line_also_for_a_small_weight(source, lanes):
     inputs = {name: source(name, 500) for name in "abc"}
