@@ -11,7 +11,7 @@ from streamdata.sources.read_ahead import SHORTEST_SPAN_BYTES, Span, announced
 from streamdata.sources.stores.base import Entry, Store
 from streamdata.sources.stores.retry import DeniedError, MissingError
 
-LOCAL_BLOCK_BYTES = 1 << 18
+LOCAL_BLOCK_BYTES = 1 << 19
 REMOTE_BLOCK_BYTES = 1 << 20
 LEAST_REQUEST_BYTES = 1 << 18  # however small the blocks
 HEAD_BYTES = 1 << 14

@@ -57,6 +57,7 @@ def _read(link: socket.socket, size: int) -> np.ndarray:
 
 
 _DYING_SECONDS = 2
+_SOCKET_BYTES = 2 << 20  # a block that fits goes in one piece; the system may allow less
 
 
 @contextmanager
@@ -127,6 +128,7 @@ def _end_workers() -> None:
 
 def _work(link: socket.socket, sent: Job | Pickled[Job]) -> None:
     link.settimeout(None)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
     if hasattr(os, "register_at_fork"):  # a helper that a user's function forks must not hide this process's death
         os.register_at_fork(after_in_child=link.close)
     with suppress(ConnectionError):
