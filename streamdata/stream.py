@@ -21,6 +21,7 @@ from streamdata.runtime.program.length import Epochs, Tail
 from streamdata.sources.options import ReadingKeywords
 from streamdata.support.errors import ConfigError
 from streamdata.support.log import launched_as
+from streamdata.transforms.mixing.interleave import InterleaveOptions
 
 if TYPE_CHECKING:
     import datasets
@@ -223,6 +224,7 @@ def source(data: Any, *, tokenizer: Any = None, **options: Unpack[ReadingKeyword
     return stream
 
 
+@InterleaveOptions.refusing_unknown
 def interleave(
     inputs: Mapping[str, Stream],
     *,

@@ -21,10 +21,10 @@ def _with_state(control: Run, treatment: Run, state: str | None) -> tuple[Run, R
         return control, treatment, treatment, Position()
     try:
         owner, known = with_state(treatment, state)
-        return replace(control, adopted_edition=owner.adopted_edition), owner, owner, known
+        return replace(control, adopted_edition=owner.adopted_edition, paced=owner.paced), owner, owner, known
     except StateError:
         owner, known = with_state(control, state)
-        return owner, replace(treatment, adopted_edition=owner.adopted_edition), owner, known
+        return owner, replace(treatment, adopted_edition=owner.adopted_edition, paced=owner.paced), owner, known
 
 
 def _starts(runs: list[Run], owner: Run, known: Position, step: int | None, until: int | None) -> list[Position]:

@@ -43,6 +43,8 @@ def verify(
     files = audit_files(audit) if audit is not None else []
     if state is None and (headed := [file for file in files if file.header]):
         run = replace(run, adopted_edition=headed[-1].edition)
+        own = [file for file in headed if file.earlier_runs == len(run.earlier_orders)]
+        run = replace(run, paced=own[-1].paced) if own else run
     run, known = with_state(run, state)
     run.require_rows("verify")
     findings, rows = Findings(), rows_until(run, until)

@@ -1,7 +1,9 @@
 """The base of every options model, and pydantic's complaints in plain words."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
+from inspect import signature
+from typing import Any, ParamSpec, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
@@ -25,6 +27,10 @@ _ADVICE = {
 def advice_for(key: str, known: Iterable[str]) -> str:
     """What to say of a key that is unknown where it stands."""
     return _ADVICE.get(key) or did_you_mean(key, known)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class OptionError(ConfigError):
@@ -69,6 +75,18 @@ class Options(BaseModel):
         """Says what was probably meant, which Python's own complaint about a keyword does not."""
         if unknown := [key for key in keywords if key not in cls.model_fields]:
             raise OptionError(owner, [((key,), f"unknown key. {advice_for(key, cls.model_fields)}") for key in unknown])
+
+    @classmethod
+    def refusing_unknown(cls, call: Callable[P, T]) -> Callable[P, T]:
+        """Decorates a function whose keyword-only parameters are these options."""
+        parameters = signature(call).parameters
+
+        @wraps(call)
+        def checked_call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            cls.refuse_unknown(call.__name__, [key for key in keywords if key not in parameters])
+            return call(*arguments, **keywords)
+
+        return checked_call
 
     def changed(self, *, leave_out: set[str] | None = None) -> dict[str, Any]:
         """The options that differ from their defaults, so that a new option leaves old fingerprints as they are."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -16,6 +17,7 @@ from streamdata.insertion.overwrite import Written
 from streamdata.runtime.lanes.sharding import Shard
 from streamdata.runtime.run import Run
 from streamdata.support.errors import ConfigError, DataError, StorageError
+from streamdata.transforms.mixing.pace import Pace, Paced
 
 FORMAT_VERSION = 2
 
@@ -60,7 +62,8 @@ class AuditLog:
         except OSError as error:
             raise ConfigError(f"audit: {folder} cannot be written ({error.strerror}). Choose another.") from None
         header = {"streamdata_audit": FORMAT_VERSION, "started": started, "epoch": epoch, **shard.model_dump()}
-        self._write(header | {"edition": run.edition.number, "earlier_runs": len(run.earlier_orders)})
+        pace = {"pace": run.program.pace} if run.program.pace else {}
+        self._write(header | {"edition": run.edition.number, "earlier_runs": len(run.earlier_orders), **pace})
 
     def record(self, first_row: int, rows: Dense, written: list[Written]) -> None:
         """`first_row` is rank 0's first row of this batch, counted within the run."""
@@ -94,6 +97,12 @@ class AuditFile(NamedTuple):
     @property
     def edition(self) -> int:
         return int(self.header.get("edition", 1))
+
+    @property
+    def paced(self) -> Paced | None:
+        """How its run spread its caps, which a resume with another length changes."""
+        pace = msgspec.convert(self.header.get("pace"), Pace | None)
+        return Paced(pace, pace.end) if pace else None
 
     @property
     def earlier_runs(self) -> int:

@@ -11,6 +11,7 @@ import pytest
 
 import streamdata as sd
 from tests.helpers.data import batch_rows, write_jsonl
+from tests.helpers.jobs import ROOT
 
 
 @pytest.fixture
@@ -139,6 +140,7 @@ def test_caps_that_cannot_fill_the_run_stop_it_early_with_a_budget_that_fits(sou
     ("options", "message"),
     [
         ({"max_passes": {"c": 2}}, "no such input"),
+        ({"max_pases": 2}, "Did you mean 'max_passes'"),
         ({"max_passes": 0}, "greater than 0"),
         ({"ramp": True}, "needs a schedule"),
         ({"max_passes": 2}, "needs steps"),
@@ -222,3 +224,42 @@ training: {num_tokens: 2e3, global_batch_size: 4, lanes: 2}
     mix = sd.interleave(inputs, weights={"a": 1, "b": {0: 0.1, 20: 1}}, by="tokens", max_passes={"b": 2}, ramp=True)
     expected = mix.tokenize("bytes").pack(16).steps(32, global_batch_size=4, lanes=2)
     assert batch_rows(sd.from_config(tmp_path / "run.yaml").loader(4)) == batch_rows(expected.loader(4))
+
+
+def test_an_audit_verifies_after_a_capped_run_was_made_longer(source, tmp_path, cli):
+    source("a", 300), source("b", 40)
+    write_jsonl(tmp_path / "probes.jsonl", [{"text": "probe", "position": 100}])
+    (config := tmp_path / "run.yaml").write_text("""
+sources: {a: {path: a.jsonl}, b: {path: b.jsonl}}
+mix: {weights: {a: 1, b: 1}, by: tokens, max_passes: {b: 2}}
+transforms: [{tokenize: bytes}, {pack: 16}]
+training: {num_steps: 30, global_batch_size: 4, lanes: 2}
+experiments: [{type: add-texts-from-file, file: probes.jsonl, mode: explicit}]
+""")
+    with sd.from_config(config).loader(4, audit=tmp_path / "audit") as short:
+        list(islice(short, 20))
+    longer = sd.from_config(config, ["training.num_steps=60"]).loader(4, audit=tmp_path / "audit")
+    longer.load_state_dict(short.state_dict())
+    assert len(list(longer)) == 40
+    report = cli("verify", config, "--set", "training.num_steps=60", "--audit", tmp_path / "audit", "--json")
+    assert report["ok"] and report["rows"] == 240
+
+
+def test_the_bundled_recipe_keeps_its_caps_over_both_stages(tmp_path):
+    def lines_in(loader):
+        starts = (piece for _ in loader for piece in loader.documents() if piece["start"])
+        return Counter((piece["source"], piece["file"], piece["line"]) for piece in starts)
+
+    first = sd.from_config(ROOT / "configs/two_stage/stage1.yaml").loader(8)
+    times = lines_in(first)
+    assert first.step * 8 * 64 == 102_400
+    assert max(count for (name, _, _), count in times.items() if name == "code") == 2
+    (tmp_path / "state.json").write_text(json.dumps(first.gather_state()))
+    second = sd.from_config(ROOT / "configs/two_stage/stage2.yaml", [f"training.continue_from={tmp_path}/state.json"])
+    times += lines_in(second.loader(8))
+    assert max(count for (name, _, _), count in times.items() if name == "code") == 3
+    assert max(count for (name, _, _), count in times.items() if name == "math") == 4
+    rows = "".join(path.read_text() for path in (ROOT / "examples/data/recipe/web/quality").iterdir()).splitlines()
+    scores = {row["id"]: row["attributes"]["score"] for row in map(json.loads, rows)}
+    trained = {scores[f"page-{file[-7]}-{line - 1}"] for name, file, line in times if name == "web"}
+    assert trained == {1, 2, 3, 4}
