@@ -50,7 +50,7 @@ class Heir(NamedTuple):
 
 def bequests(generations: Sequence[Generation], heir: Heir) -> list[Bequest]:
     """The newest run that had a file counts, and in it the sources that are nearest to the heir."""
-    found, open_files = [], np.ones(len(heir.listing.names), dtype=bool)
+    bequeathed, open_files = [], np.ones(len(heir.listing.names), dtype=bool)
     for number, generation in enumerate(generations):
         distances = {
             name: heir.distance(name, history, heir.name in generation) for name, history in generation.items()
@@ -62,8 +62,8 @@ def bequests(generations: Sequence[Generation], heir: Heir) -> list[Bequest]:
                 known = np.array(numbers, dtype=np.int64)
                 open_files &= known < 0
                 if name == heir.name or (known >= 0).any():
-                    found.append(Bequest(number, name, generation[name], known, offered & (known >= 0)))
-    return found
+                    bequeathed.append(Bequest(number, name, generation[name], known, offered & (known >= 0)))
+    return bequeathed
 
 
 def account_of(given: Sequence[Bequest], catalog: Catalog, factors: Factors, lineage: int) -> Account:
@@ -80,9 +80,9 @@ def account_of(given: Sequence[Bequest], catalog: Catalog, factors: Factors, lin
     files, signatures = {}, {}
     for file, data_file in flat_ahead(lambda n: _opened(catalog, n), opened.tolist(), _OPENED_AT_ONCE * catalog.remote):
         signatures[file], weights = short_signature(data_file.signature), data_file.weights
-        own = [(int(bequest.known[file]), settlement) for bequest, settlement in sources if bequest.taken[file]]
-        same_children = tuple(settlement.lineage == lineage for _, settlement in own)
-        by_unit = zip(*(settlement.folds(old, weights) for old, settlement in own), strict=True)
+        testators = [(int(bequest.known[file]), settlement) for bequest, settlement in sources if bequest.taken[file]]
+        same_children = tuple(settlement.lineage == lineage for _, settlement in testators)
+        by_unit = zip(*(settlement.folds(old, weights) for old, settlement in testators), strict=True)
         units = [flattened(folds, passes, same_children) for folds in by_unit]
         if (whole := _whole_file(units, weights)) is None:
             files[file] = file_account(units, weights)

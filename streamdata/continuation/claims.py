@@ -78,7 +78,7 @@ def share_left(use: UnitUse, level: int, portion: int) -> float:
     if not gaps and use.times(np.full(len(bounds), FAR), bounds).min() > level:
         return 0.0
     marks = [claim.marks for claim in claims if claim.marks]
-    estimate = portion * sum(one.count for one in marks) // max(1, sum(one.portion for one in marks))
+    estimate = portion * sum(mark.count for mark in marks) // max(1, sum(mark.portion for mark in marks))
     count = max(estimate, *(claim.before or 0 for claim in claims), 0)
     records = np.arange(_SAMPLES) * count // _SAMPLES if count else FAR + np.arange(_SAMPLES)
     return max(1, int(np.count_nonzero(use.times(records) <= level))) / _SAMPLES

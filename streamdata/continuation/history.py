@@ -108,12 +108,14 @@ class History(Struct, frozen=True):
         """With what the run itself continued, as long as that matters."""
         if earlier is None or self.levels(0)[1] >= earlier.depth:
             return self
-        known, own = earlier.listing, self.listing
-        if known.reading != own.reading:
+        known, present = earlier.listing, self.listing
+        if known.reading != present.reading:
             return self
-        found = set(own.known)
-        gone = [file for file in range(len(known.names)) if file not in found]
+        matched = set(present.known)
+        gone = [file for file in range(len(known.names)) if file not in matched]
         names, sizes = [known.names[file] for file in gone], [known.sizes[file] for file in gone]
         return replace(
-            self, earlier=earlier, listing=Listing(own.names + names, own.sizes + sizes, own.reading, own.known + gone)
+            self,
+            earlier=earlier,
+            listing=Listing(present.names + names, present.sizes + sizes, present.reading, present.known + gone),
         )

@@ -77,10 +77,16 @@ class Continuation(NamedTuple):
 
     def named_for(self, sources: Sequence[AccountedSource]) -> "Continuation":
         """A lone source that had no name is the one that now has its files."""
-        if len(self.names) != 1 or (old := self.names[0]) not in _UNNAMED or old in (one.label for one in sources):
+        if (
+            len(self.names) != 1
+            or (old := self.names[0]) not in _UNNAMED
+            or old in (source.label for source in sources)
+        ):
             return self
         histories = self.inherited.histories
-        heirs = [one.label for one in sources if len(sources) == 1 or one.shares_files_with(histories.get(old))]
+        heirs = [
+            source.label for source in sources if len(sources) == 1 or source.shares_files_with(histories.get(old))
+        ]
         if len(heirs) != 1:
             return self
         histories = {heirs[0] if name == old else name: history for name, history in histories.items()}
@@ -131,7 +137,7 @@ def _withheld_before(source: AccountedSource) -> Withholding | None:
 
 def least_withheld(all_runs: Sequence[Withholding]) -> Withholding | None:
     """What none of these runs has trained on."""
-    least = min(all_runs, key=lambda one: one.fraction, default=None)
+    least = min(all_runs, key=lambda withholding: withholding.fraction, default=None)
     return least if least is None or all(_is_within(least, other) for other in all_runs) else Withholding()
 
 

@@ -45,11 +45,11 @@ class Leftovers:
         if level >= self.depth or (uses := self.uses(file, weights)) is None:
             return weights
         total = sum(weights)
-        found = self._weights[file, level] = self._weights.get((file, level)) or [
+        left = self._weights[file, level] = self._weights.get((file, level)) or [
             int(weight * _FINER * share_left(use, level, _has_marks(use) and weight * WHOLE_FILE // total))
             for weight, use in zip(weights, uses, strict=True)
         ]
-        return found
+        return left
 
     def uses(self, file: int, weights: list[int]) -> list[UnitUse] | None:
         """Of each unit; None for a file that is new."""
@@ -101,8 +101,8 @@ class Leftovers:
                 within = np.clip((stand.reached * edges[-1] - edges[done]) / pieces.weights[done], 0, 1)
                 partly[row, pieces.files[done]] += sign * fractions[done] * within
                 doubtful[row, pieces.files[done]] |= not claim.counts
-        for file, found in self._passages.marks.items():
-            for claim, marks in found:
+        for file, file_marks in self._passages.marks.items():
+            for claim, marks in file_marks:
                 row, share = (
                     claim.level - self._lowest,
                     marks.number.bit_count() * marks.portion / marks.count / WHOLE_FILE,

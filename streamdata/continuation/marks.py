@@ -124,8 +124,8 @@ def marks_of(tags: Tags) -> Marked:
     marked = dict(zip(keys, map(Marks, *places, starts.tolist(), parts, counts.tolist(), portions), strict=True))
     for key, begin, count in zip(keys, begins, counts, strict=True) if children.any() else ():
         if children[begin]:
-            found = Children.union(Children(records[begin : begin + count], children[begin : begin + count]))
-            marked[key] = replace(marked[key], bits=b"", packed_children=found.packed())
+            delivered = Children.union(Children(records[begin : begin + count], children[begin : begin + count]))
+            marked[key] = replace(marked[key], bits=b"", packed_children=delivered.packed())
     return marked
 
 
@@ -134,8 +134,8 @@ def with_marks(marked: Marked, tags: Tags) -> Marked:
 
 
 def without_marks(marked: Marked, tags: Tags) -> Marked:
-    found = ((key, marked[key], new) for key, new in (marks_of(tags) if marked else {}).items() if key in marked)
-    return marked | {key: old.without(new) for key, old, new in found}
+    pairs = ((key, marked[key], new) for key, new in (marks_of(tags) if marked else {}).items() if key in marked)
+    return marked | {key: old.without(new) for key, old, new in pairs}
 
 
 def still_needed(marked: Marked, reaches: Iterable[Reach]) -> Marked:

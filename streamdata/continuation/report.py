@@ -37,13 +37,13 @@ def _carried_over(source: AccountedSource) -> dict[str, Any]:
     taken = np.any([bequest.taken for bequest in source.bequests], axis=0)
     unknown = [name for name, is_taken in zip(listing.names, taken.tolist(), strict=True) if not is_taken]
     changed = set(unknown).intersection(history.listing.names)
-    found = set(namesake.known.tolist()) if namesake else range(history.listed)
+    matched = set(namesake.known.tolist()) if namesake else range(history.listed)
     old_names = enumerate(history.listing.names[: history.listed])
     return {
         "used": round(1 - left, 4),
         "left": round(left, 4),
         "new_files": [name for name in unknown if name not in changed],
-        "gone_files": [name for old, name in old_names if old not in found and name not in changed],
+        "gone_files": [name for old, name in old_names if old not in matched and name not in changed],
         "changed_files": sorted(changed),
         "other_filters_of": [
             bequest.name
@@ -59,8 +59,8 @@ def in_words(report: dict[str, Any]) -> list[str]:
     """A clause for each source."""
     clauses = []
     for name, source in report["sources"].items():
-        found = {how: source[f"{how}_files"] for how in ("new", "gone", "changed")}
-        files = (f", {len(names)} file(s) {how} ({_some(names)})" for how, names in found.items() if names)
+        files_by_change = {how: source[f"{how}_files"] for how in ("new", "gone", "changed")}
+        files = (f", {len(names)} file(s) {how} ({_some(names)})" for how, names in files_by_change.items() if names)
         title = f"{name} (with files of {report['renamed'][name]})" if name in report["renamed"] else name
         clauses.append(f"{title}: about {source['used']:.1%} used and {source['left']:.1%} left{''.join(files)}")
     return clauses + [f"{name}: {how}" for how in ("new", "gone") for name in report[f"{how}_sources"]]

@@ -58,12 +58,12 @@ class UnitFold(NamedTuple):
     def exceptions(self) -> Children:
         """All records and children that may differ from the grid."""
         marks = [claim.marks for claim in self.claims if claim.marks]
-        whole = (Children(records := each.records, np.zeros_like(records)) for each in marks)
-        return Children.union(exceptions_of(self.earlier)[0], *whole, *(each.children for each in marks))
+        whole = (Children(records := unit_marks.records, np.zeros_like(records)) for unit_marks in marks)
+        return Children.union(exceptions_of(self.earlier)[0], *whole, *(unit_marks.children for unit_marks in marks))
 
     def estimated_records(self) -> int:
         marks = [claim.marks for claim in self.claims if claim.marks]
-        by_marks = self.portion * sum(each.count for each in marks) // max(1, sum(each.portion for each in marks))
+        by_marks = self.portion * sum(mark.count for mark in marks) // max(1, sum(mark.portion for mark in marks))
         return max(by_marks or self.earlier.records, *(claim.before or 0 for claim in self.claims), 0)
 
 
@@ -134,9 +134,9 @@ class Settlement:
             earlier = [flattened((fold,), self.passes, (self._earlier.lineage == self.lineage,)) for fold in before]
         claims, folds = passages.claims_on(file, weights), []
         for unit, (weight, account) in enumerate(zip(weights, earlier, strict=True)):
-            own = claims.get(unit, ())
-            portion = weight * WHOLE_FILE // total if any(claim.marks for claim in own) else 0
-            folds.append(UnitFold(account, own, self.passes, passages.lowest, passages.base, portion))
+            unit_claims = claims.get(unit, ())
+            portion = weight * WHOLE_FILE // total if any(claim.marks for claim in unit_claims) else 0
+            folds.append(UnitFold(account, unit_claims, self.passes, passages.lowest, passages.base, portion))
         return folds
 
 
@@ -180,9 +180,9 @@ def _least(fold: UnitFold, named: Children, records: Indices) -> Indices:
 def _grid_of(folds: tuple[UnitFold, ...], passes: Passes) -> UnitAccount:
     """Cut wherever a claim or an earlier grid is, and joined again where that makes no difference."""
     claims, grids = [claim for fold in folds for claim in fold.claims], [fold.earlier for fold in folds]
-    stretches = np.unique([*(claim.before or 0 for claim in claims), *(at for one in grids for at in one.stretches)])
+    stretches = np.unique([*(claim.before or 0 for claim in claims), *(at for grid in grids for at in grid.stretches)])
     bounds = (bound % POINTS for claim in claims for bound in (claim.low, claim.high))
-    bands = np.unique([*bounds, *(at for one in grids for at in one.bands)])
+    bands = np.unique([*bounds, *(at for grid in grids for at in grid.bands)])
     records, points = stretches.repeat(len(bands)), np.tile(bands, len(stretches))
     by_fold = [passes.recounted(fold.times(records, None, points), fold.passes) for fold in folds]
     grid = np.max(by_fold, axis=0).reshape(len(stretches), len(bands), -1)

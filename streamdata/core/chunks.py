@@ -207,7 +207,7 @@ class _DocumentPool:
         self._tags, self._values = join_tags([p.tags for p in parts]), joined_values(parts)
         fields = by_field([p.tokens for p in parts])
         self._dtype = np.result_type(*{array.dtype for arrays in fields.values() for array in arrays})
-        self._tokens = {name: [view_of(array, self._dtype) for array in own] for name, own in fields.items()}
+        self._tokens = {name: [view_of(array, self._dtype) for array in arrays] for name, arrays in fields.items()}
         self._owners = np.repeat(np.arange(len(parts)), list(map(len, parts)))
         self._starts = np.concatenate([p.offsets[:-1] for p in parts])
         self._stops = np.concatenate([p.offsets[1:] for p in parts])
@@ -218,7 +218,7 @@ class _DocumentPool:
         return Documents(
             pick_tags(self._tags, indices),
             offsets_of(stops - starts),
-            {name: splice([own[i][a:b] for i, a, b in spans], self._dtype) for name, own in self._tokens.items()},
+            {name: splice([parts[i][a:b] for i, a, b in spans], self._dtype) for name, parts in self._tokens.items()},
             {name: array[indices] for name, array in self._values.items()},
         )
 

@@ -32,9 +32,9 @@ class Collator:
 
     def blank(self, like: Documents, padding_id: int) -> Documents:
         """A document with nothing to learn from."""
-        one = like.excerpts(np.array([0]), np.array([0]), np.array([1]))
-        tokens = {name: np.full(1, _padding_of(name, padding_id), np.int32) for name in one.tokens}
-        return replace(one, tokens=tokens, values=one.targets)
+        first = like.excerpts(np.array([0]), np.array([0]), np.array([1]))
+        tokens = {name: np.full(1, _padding_of(name, padding_id), np.int32) for name in first.tokens}
+        return replace(first, tokens=tokens, values=first.targets)
 
 
 def _padding_of(field: str, padding_id: int) -> int:

@@ -36,14 +36,16 @@ def chunk_bytes(lane: Lane) -> int:
 
 
 class Saved(State, frozen=True):
-    own: object = None  # the stage's `State`; plain values until the stage is known
+    """A stage's place: its last anchor, with its inputs' places at that moment, and how many items it gave since."""
+
+    state: object = msgspec.field(default=None, name="own")  # the anchor's; plain values until the stage is known
     inputs: dict[str, "Saved"] = {}  # noqa: RUF012 - msgspec copies it
     skip: int = 0
     counts: FrozenCounts = ()
     ended: bool = False
 
-    def own_of(self, stage: Stage) -> Any:
-        return self.own if isinstance(self.own, State | None) else msgspec.convert(self.own, stage.state_type)
+    def state_of(self, stage: Stage) -> Any:
+        return self.state if isinstance(self.state, State | None) else msgspec.convert(self.state, stage.state_type)
 
     def later(self, items: int) -> "Saved":
         return msgspec.structs.replace(self, skip=self.skip + items) if items else self
@@ -83,13 +85,13 @@ class Scope:
             del self._open[name]
             self.counts = summed(self.counts.items(), cursor.totals().items())
 
-    def saved(self, own: State | None) -> Saved:
+    def saved(self, state: State | None) -> Saved:
         inputs = self.unopened | {name: cursor.saved() for name, cursor in self._open.items()}
-        return Saved(own, inputs, 0, tuple(self.counts.items()))
+        return Saved(state, inputs, 0, tuple(self.counts.items()))
 
     def totals(self) -> Counts:
         inputs: list[Saved | Cursor[Any]] = [*self.unopened.values(), *self._open.values()]
-        return summed(self.counts.items(), self.read_ahead.items(), *(one.totals().items() for one in inputs))
+        return summed(self.counts.items(), self.read_ahead.items(), *(part.totals().items() for part in inputs))
 
     def count(self, source: int, what: What, amount: float = 1, reason: str = "") -> None:
         if self.lane.counted and amount:
@@ -133,7 +135,7 @@ class Cursor(Generic[C]):
 
     def __init__(self, stage: Stage[C, Any], lane: Lane, saved: Saved = START) -> None:
         self.scope, self._stage = Scope(lane, saved), stage
-        self._output = stage.run(self.scope, saved.own_of(stage))
+        self._output = stage.run(self.scope, saved.state_of(stage))
         self._ended = saved.ended
         self._failure: Exception | None = None
         self._buffer: C | None = None
@@ -213,24 +215,24 @@ class Cursor(Generic[C]):
         if self.scope.lane.stopped.is_set():
             raise Stopped
         clock = getattr(this_thread, "stage_clock", None)  # a loader's threads have one, to name the slowest stage
-        found = clock.next_of(self._stage, self._output) if clock else next(self._output, None)
-        if found is None:
+        output = clock.next_of(self._stage, self._output) if clock else next(self._output, None)
+        if output is None:
             if self._produced < self._position:
                 raise StateError(
                     "The data ends before the place that the state was saved at, so it has changed. "
                     "Restore the files, or give the changed one a new name and use continue_from(state)."
                 )
             self._ended = True
-        elif isinstance(found, Anchor):
-            self._anchors.append((self._produced, self.scope.saved(found.state)))
+        elif isinstance(output, Anchor):
+            self._anchors.append((self._produced, self.scope.saved(output.state)))
             self._forget_passed_anchors()
         else:
             passed = max(0, self._position - self._produced)
-            self._produced += len(found)
+            self._produced += len(output)
             if passed and self.scope.lane.discarded is not None:
-                self.scope.lane.discarded.append(found.slice(0, min(passed, len(found))))
-            if passed < len(found):
-                return found.slice(passed, len(found)) if passed else found
+                self.scope.lane.discarded.append(output.slice(0, min(passed, len(output))))
+            if passed < len(output):
+                return output.slice(passed, len(output)) if passed else output
         return None
 
     def _forget_passed_anchors(self) -> None:

@@ -85,6 +85,6 @@ class _RowPool:
 
     def pick(self, indices: Indices) -> Dense:
         places, width = [self._places[i] for i in indices.tolist()], self._width
-        flat = {name: splice([own[i][at : at + width] for i, at in places]) for name, own in self._flat.items()}
+        flat = {name: splice([parts[i][at : at + width] for i, at in places]) for name, parts in self._flat.items()}
         fields = {name: array.reshape(-1, width) for name, array in flat.items()}
         return Dense(fields, self._lengths[indices], {name: array[indices] for name, array in self._values.items()})

@@ -52,7 +52,7 @@ def stratified(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArray
     """Random numbers in [0, 1) of which every ten in a row fall one in each tenth, so a seeded half is a half."""
     stratum, place = np.divmod(counters, _STRATUM)
     lots = draw(keys[:, None], stratum[:, None] * _STRATUM + np.arange(_STRATUM))
-    own = lots[np.arange(len(place)), place]
-    rank = (lots < own[:, None]).sum(axis=1)
+    drawn = lots[np.arange(len(place)), place]
+    rank = (lots < drawn[:, None]).sum(axis=1)
     jitter = (golden_points(stratum) + (keys >> np.uint64(32)).astype(np.int64)) % POINTS / POINTS
     return np.asarray((rank + jitter) / _STRATUM, dtype=np.float64)

@@ -44,7 +44,7 @@ def look_ahead(cursor: Cursor[Items], among: int) -> Items | None:
 def merge(scope: Scope, inputs: Mapping[str, tuple[Stage[Items], Lane]]) -> Output[None, Items]:
     """Every item of every input once, in the order of their `due`."""
     with ExitStack() as stack:
-        live = [stack.enter_context(scope.open(name, *one)) for name, one in inputs.items()]
+        live = [stack.enter_context(scope.open(name, *stage_and_lane)) for name, stage_and_lane in inputs.items()]
         yield Anchor(None)
         while live := [cursor for cursor in live if cursor.peek() is not None]:
             yield Anchor(None)

@@ -54,8 +54,8 @@ class Stage(ABC, Generic[Out, S]):
     mixes: ClassVar[bool] = False  # whether its inputs have names that the user gave them
 
     @abstractmethod
-    def run(self, scope: "Scope", own: S | None) -> Output[S, Out]:
-        """Yield anchors and chunks, from the start if `own` is None.
+    def run(self, scope: "Scope", state: S | None) -> Output[S, Out]:
+        """Yield anchors and chunks, from the start if `state` is None.
 
         Open the inputs and yield a first anchor before waiting for any data, so that all files load side by side.
         The items must not depend on how the input happens to be cut into chunks.
@@ -76,14 +76,14 @@ class Stage(ABC, Generic[Out, S]):
         """The stage with this edition's values for all that the user has left open."""
         return self
 
-    def lane_for(self, name: str, lane: Lane, own: S | None) -> Lane:
+    def lane_for(self, name: str, lane: Lane, state: S | None) -> Lane:
         """The surroundings of an input, as far as they decide what its sources read."""
         return lane
 
     def reaches(self, saved: "Saved", lane: Lane) -> Iterator[Reach]:
-        own = saved.own_of(self)
+        state = saved.state_of(self)
         for name, stage in self.inputs.items():
-            yield from saved.input(name).reaches(stage, self.lane_for(name, lane, own))
+            yield from saved.input(name).reaches(stage, self.lane_for(name, lane, state))
 
     @property
     def paced(self) -> bool:
@@ -219,7 +219,7 @@ class PerItem(Transform[In, Out, None]):
         """How much to take at a time, if less than usual: a slow stage should not work far beyond what is asked."""
         return None
 
-    def run(self, scope: "Scope", own: None) -> Output[None, Out]:
+    def run(self, scope: "Scope", state: None) -> Output[None, Out]:
         lane = replace(self.lane_for("input", scope.lane, None), columns=self.columns_needed(scope.lane.columns))
         with scope.open("input", self.input, lane) as source:
             yield Anchor(None)

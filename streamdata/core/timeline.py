@@ -134,4 +134,4 @@ class Timeline:
         """The first row after this one at which an epoch or the run ends, or rows are skipped."""
         later = self.epoch_starts[self.epoch_of(row) + 1 :][:1]
         breaks = [*map(self.row_of, later), *(before for before in self.lane_skips if before > row), self.rows]
-        return min((one for one in breaks if one is not None), default=None)
+        return min((edge for edge in breaks if edge is not None), default=None)

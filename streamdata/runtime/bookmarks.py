@@ -48,8 +48,8 @@ class Notes(_Version):
     def before(self, row: int) -> LaneState | None:
         """The last place at or before this row."""
         rows = sorted(self.places)
-        found = bisect_right(rows, row)
-        return msgspec.msgpack.decode(self.places[rows[found - 1]], type=LaneState) if found else None
+        passed = bisect_right(rows, row)
+        return msgspec.msgpack.decode(self.places[rows[passed - 1]], type=LaneState) if passed else None
 
     def add(self, state: LaneState) -> None:
         self.places[state.row] = msgspec.Raw(msgspec.msgpack.encode(state))
@@ -99,7 +99,7 @@ class Bookmarks:
         if self.folder is None:
             return
         stored = self._stored(notes.epoch, notes.lane)
-        further = max(notes, stored, key=lambda one: (one.ended, one.rows))
+        further = max(notes, stored, key=lambda version: (version.ended, version.rows))
         merged = msgspec.structs.replace(further, places=stored.places | notes.places)
         merged.format_version, merged.stream = FORMAT_VERSION, self._streams[0]
         merged.thin_out(self._lanes)
@@ -111,8 +111,8 @@ class Bookmarks:
     def _file_system(self, path: str) -> tuple[Any, str]:
         import fsspec
 
-        found: tuple[Any, str] = fsspec.core.url_to_fs(path, use_listings_cache=False, **self._storage_options)
-        return found
+        located: tuple[Any, str] = fsspec.core.url_to_fs(path, use_listings_cache=False, **self._storage_options)
+        return located
 
     def _put(self, path: str, data: bytes) -> None:
         if scheme_of(path) == "file":
@@ -126,8 +126,8 @@ class Bookmarks:
             raise ConfigError(f"bookmarks: {redact(path)} cannot be written: {why_unwritable(error)}") from None
 
     def _stored(self, epoch: int, lane: int) -> Notes:
-        found = (self._stored_as(stream, epoch, lane) for stream in self._streams if self.folder is not None)
-        return next((notes for notes in found if notes is not None), self.blank(epoch, lane))
+        stored = (self._stored_as(stream, epoch, lane) for stream in self._streams if self.folder is not None)
+        return next((notes for notes in stored if notes is not None), self.blank(epoch, lane))
 
     def _stored_as(self, stream: str, epoch: int, lane: int) -> Notes | None:
         path = self._path(stream, epoch, lane)

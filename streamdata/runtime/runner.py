@@ -93,7 +93,7 @@ class Trail(NamedTuple):
         if (rows := min(rows, self.rows)) <= 0:
             return self.start
         # The anchor of the last row given, not of the next: that one is known however the rounds were cut.
-        start, (row, saved, digests) = self.start, next(one for one in reversed(self.anchors) if one[0] < rows)
+        start, (row, saved, digests) = self.start, next(anchor for anchor in reversed(self.anchors) if anchor[0] < rows)
         marked = with_marks(start.marked, self.deliveries.between(0, rows).tags)
         delivered = tuple(sorted(self.delivered_after(rows).items()))
         check = ReplayCheck(rows - row, digests[: rows - row][-1], self.deliveries.origin_of(rows - 1))

@@ -118,7 +118,9 @@ class Setup:
             return Bookmarks(None, {}, [""], self.lanes)
         folder = absolute(os.fspath(given))
         # A folder in the bucket of a source is reached as that source is.
-        beside = (one for one in self.program.sources if str(one.location).split("/")[:3] == folder.split("/")[:3])
+        beside = (
+            source for source in self.program.sources if str(source.location).split("/")[:3] == folder.split("/")[:3]
+        )
         options = next((source.options.storage_options for source in beside), {}) if "://" in folder else {}
         names = [stamped_key(self.program, self.stream_key)]
         if self.edition == FIRST:

@@ -62,7 +62,7 @@ def shrink_in(lane: Lane) -> int:
 
 
 def stand_of(saved: Saved) -> Stand:
-    own = saved.own if isinstance(saved.own, ReaderState) else msgspec.convert(saved.own or {}, ReaderState)
+    own = saved.state if isinstance(saved.state, ReaderState) else msgspec.convert(saved.state or {}, ReaderState)
     return Stand(own.piece, own.turn, own.record, own.reached)
 
 
@@ -104,26 +104,26 @@ class Reader(Stage[Items, ReaderState]):
             return self.pieces.stripe >= len(self.location.catalog.open(int(self.pieces.files[0])).weights)
         return True
 
-    def run(self, scope: Scope, own: ReaderState | None) -> Output[ReaderState, Items]:
+    def run(self, scope: Scope, state: ReaderState | None) -> Output[ReaderState, Items]:
         catalog, lane = self.location.catalog, scope.lane
-        own = own or ReaderState()
-        piece, turn, reached = own.piece, own.turn, own.reached
+        state = state or ReaderState()
+        piece, turn, reached = state.piece, state.turn, state.reached
         need = Need(lane.columns, shrink_in(lane))
         width = 0 if not catalog.remote or lane.open_units else max(2, _UNITS_IN_FLIGHT // lane.count)
         parcels = flat_ahead(partial(self._read_unused, lane, need), self._visits(lane, piece, turn, width), width, 1)
         of_source = cache(partial(self._share_of_source, lane))
         with closing(Ahead(parcels) if catalog.remote else parcels) as loaded:
-            yield Anchor(own)
+            yield Anchor(state)
             for visit, first, parcel in loaded:
                 resumed = (visit.piece, visit.turn) == (piece, turn)
                 signature = short_signature(visit.data_file.signature)
                 changed = lane.signatures.get((self.source, visit.file), signature) != signature
-                if changed or (resumed and own.signature not in {None, visit.data_file.signature}):
+                if changed or (resumed and state.signature not in {None, visit.data_file.signature}):
                     raise StateError(
                         f"{catalog.show(visit.file)} has the size that it had when the state was saved, but other "
                         "content. Restore the file, or give it a new name and use continue_from(state)."
                     )
-                start = max(first, own.record) if resumed else first
+                start = max(first, state.record) if resumed else first
                 if start < first + len(parcel.starts):
                     yield Anchor(ReaderState(visit.piece, visit.turn, start, visit.data_file.signature, reached))
                     end = int(parcel.starts[-1] + parcel.sizes[-1])

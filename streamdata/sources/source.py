@@ -131,7 +131,7 @@ class Source(Stage[Items, None]):
             reach = structs.replace(reach, readers=stands, key=key, open_units=lane.open_units)
         yield reach
 
-    def run(self, scope: Scope, own: None) -> Output[None, Items]:
+    def run(self, scope: Scope, state: None) -> Output[None, Items]:
         lane, left = scope.lane, None if scope.lane.selecting else self.leftovers
         left = left if left is not None and lane.level < left.depth else None
         sizes = left.sizes(lane.level) if left else self.location.catalog.sizes

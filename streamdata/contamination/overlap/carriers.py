@@ -59,8 +59,8 @@ class _WatchedShards(AccountedSource):
 
     benchmarks: Benchmarks
 
-    def run(self, scope: Scope, own: None) -> Generator[Any, None, None]:
-        with closing(super().run(scope, own)) as output:
+    def run(self, scope: Scope, state: None) -> Generator[Any, None, None]:
+        with closing(super().run(scope, state)) as output:
             for given in output:
                 if isinstance(given, Documents):
                     given = replace(given, values=given.values | {FOUND: found_in(self._texts(given), self.benchmarks)})

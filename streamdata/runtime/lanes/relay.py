@@ -111,10 +111,10 @@ def _exchanged(job: Job, hosted: Iterator[Round], store: Any, name: str) -> Iter
             stack.callback(vars(members).clear)
             leaders = _Team(store, f"{name}/leaders", number, 1 if place else shared)
             stack.callback(vars(leaders).clear)
-            mine = f"{run.stream_key} at row {job.start.row} of epoch {job.start.epoch}"
-            if (first := store.compare_set(f"{name}/stream", "", mine).decode()) != mine:
+            own_place = f"{run.stream_key} at row {job.start.row} of epoch {job.start.epoch}"
+            if (first := store.compare_set(f"{name}/stream", "", own_place).decode()) != own_place:
                 error = StateError(
-                    f"relay: the ranks differ (stream {first} on one, {mine} on rank {shard.rank}). "
+                    f"relay: the ranks differ (stream {first} on one, {own_place} on rank {shard.rank}). "
                     "Every rank must loop over the same streams in the same order, from the same state."
                 )
             error = members.agree(leaders.agree(members.agree(error)))

@@ -101,7 +101,7 @@ def _passed(stage: Stage, saved: Saved, lane: Lane) -> Iterator[Tags]:
     for name, inner in stage.inputs.items():
         # Such a stage has taken at least as many items as it has given.
         below = saved.input(name).later(saved.skip if stage.name in _ONE_OR_NONE else 0)
-        yield from _passed(inner, below, stage.lane_for(name, lane, saved.own_of(stage)))
+        yield from _passed(inner, below, stage.lane_for(name, lane, saved.state_of(stage)))
 
 
 def _is_real(stage: Stage) -> bool:

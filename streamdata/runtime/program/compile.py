@@ -165,9 +165,9 @@ def _numbered(root: Stage, past_of: Callable[[str], Past]) -> Stage:
         for name, inner in stage.inputs.items():
             yield from paths(inner, (*above, name) if stage.mixes else above)
 
-    found, numbers = list(paths(root, ())), count()
-    uses = Counter(path[-1] for path in found)
-    labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in found]
+    all_paths, numbers = list(paths(root, ())), count()
+    uses = Counter(path[-1] for path in all_paths)
+    labels = [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in all_paths]
 
     def accounted(stage: Stage) -> Stage:
         if not isinstance(stage, Source):

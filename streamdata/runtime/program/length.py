@@ -56,7 +56,7 @@ class Length(Options):
             if isinstance(self.global_batch_size, dict)
             else [(0, self.global_batch_size)]
         )
-        return tuple(one for one, before in zip(given, [(0, 0), *given], strict=False) if one[1] != before[1])
+        return tuple(change for change, before in zip(given, [(0, 0), *given], strict=False) if change[1] != before[1])
 
     def deciding(self) -> dict[str, Any]:
         """What may not change on a resume. The rest may, ahead of the state."""

@@ -117,7 +117,7 @@ def _finite(root: Stage, edition: Edition) -> Stage:
     def without_restart(stage: Stage) -> Stage:
         """What a selection chooses from is one epoch of its input."""
         repeating = (inner for inner in stage.walk() if inner.copies or _repeats_inputs(inner))
-        if stage.selects and any(_goes_on(inner, edition) for each in repeating for inner in each.inputs.values()):
+        if stage.selects and any(_goes_on(inner, edition) for outer in repeating for inner in outer.inputs.values()):
             return stage.with_inputs(OneEpoch(_endless(stage.inputs["input"], edition)))
         return stage
 

@@ -24,7 +24,7 @@ def withheld(root: Stage, wanted: list[bool]) -> Stage | None:
         if not stage.inputs:
             return stage if next(answers) and below_holdout else None
         below_holdout |= isinstance(stage, Holdout)
-        kept = {name: found for name, inner in stage.inputs.items() if (found := pruned(inner, below_holdout))}
+        kept = {name: rest for name, inner in stage.inputs.items() if (rest := pruned(inner, below_holdout))}
         if not kept or stage.copies:
             return kept.get("input")
         if stage.mixes:

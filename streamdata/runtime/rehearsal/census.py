@@ -61,11 +61,13 @@ def _rows(lanes: list[Counted]) -> int:
 
 def _count(run: Setup, epochs: range) -> list[list[Counted]]:
     with progress_bar("Counting lanes") as progress:
-        found = rehearse(run, [(epoch, lane) for epoch in epochs for lane in range(run.lanes)], progress, go_on=False)
-    for fault in (fault for notes in found for fault in notes.faults):  # which a rehearsal passed over
+        rehearsed = rehearse(
+            run, [(epoch, lane) for epoch in epochs for lane in range(run.lanes)], progress, go_on=False
+        )
+    for fault in (fault for notes in rehearsed for fault in notes.faults):  # which a rehearsal passed over
         if fault.source is None or run.program.sources[fault.source].max_skipped is None:
             raise DataError(f"{fault.message} To count and pass over bad records, set on_error: skip.")
-    lanes = [Counted(notes.rows, notes.counts, notes.reached.delivered if notes.reached else ()) for notes in found]
+    lanes = [Counted(notes.rows, notes.counts, notes.reached.delivered if notes.reached else ()) for notes in rehearsed]
     return [lanes[start : start + run.lanes] for start in range(0, len(lanes), run.lanes)]
 
 
@@ -75,6 +77,8 @@ def _why_empty(lanes: list[Counted]) -> str:
             f"An epoch has {rows} row(s), less than one step, and tail='drop' leaves those out. "
             "Lower global_batch_size, or use tail='repeat'."
         )
-    drops = [f"{key.reason} ({n:.0f})" for key, n in summed(*(one.read for one in lanes)).items() if key.what == "drop"]
+    drops = [
+        f"{key.reason} ({n:.0f})" for key, n in summed(*(lane.read for lane in lanes)).items() if key.what == "drop"
+    ]
     cause = f"every record was dropped: {', '.join(drops)}" if drops else "no record comes"
     return f"An epoch has no rows, as {cause}. Check the files, filters and lengths."

@@ -36,15 +36,15 @@ def rehearse(run: Setup, tasks: Sequence[Task], progress: Progress, *, go_on: bo
     """Does what the bookmarks lack. With `go_on`, faults are noted and passed over instead of raised."""
     if not run.program.epochs_go_on:
         return _side_by_side(run, tasks, progress, go_on=go_on)
-    found: list[Notes] = []
+    notes: list[Notes] = []
     for _, of_epoch in groupby(tasks, key=lambda task: task[0]):  # each needs the end of the one before it
-        found.extend(_side_by_side(run, list(of_epoch), lambda n, _: progress(len(found) + n, len(tasks)), go_on=go_on))
-    return found
+        notes.extend(_side_by_side(run, list(of_epoch), lambda n, _: progress(len(notes) + n, len(tasks)), go_on=go_on))
+    return notes
 
 
 def _side_by_side(run: Setup, tasks: Sequence[Task], progress: Progress, *, go_on: bool) -> list[Notes]:
     catalogs = [source.location.catalog for source in run.program.sources]
-    size = sum(int(one.sizes.sum()) * (1 if isinstance(one, FileCatalog) else 1000) for one in catalogs)
+    size = sum(int(catalog.sizes.sum()) * (1 if isinstance(catalog, FileCatalog) else 1000) for catalog in catalogs)
     heavy = go_on or size * len(tasks) > _LIGHT_BYTES * run.lanes
     limits = [source.max_skipped for source in run.program.sources]
     name = f"rehearsal/{make_key(run.stream_key, tasks, _end_of(run, 0), go_on, limits, run.bookmarks.folder)}"

@@ -75,7 +75,7 @@ class Budgeted(Interleave):
     def holds_weighted_mix(self) -> bool:
         return True
 
-    def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
+    def lane_for(self, name: str, lane: Lane, state: Any = None) -> Lane:
         for mix, input_name in self._paths[name]:
             lane = mix.lane_for(input_name, lane)
         return lane
@@ -84,9 +84,9 @@ class Budgeted(Interleave):
     def _paths(self) -> dict[str, tuple[tuple[Weighted, str], ...]]:
         return dict(zip(self.names, self.tree.paths(), strict=True))
 
-    def run(self, scope: Scope, own: BudgetState | None) -> Output[BudgetState, Items]:
+    def run(self, scope: Scope, state: BudgetState | None) -> Output[BudgetState, Items]:
         with ExitStack() as stack:
-            picker = _Picker(self, scope, stack, own or BudgetState())
+            picker = _Picker(self, scope, stack, state or BudgetState())
             while True:
                 yield Anchor(picker.state())
                 if (chunk := picker.next()) is None:
@@ -192,11 +192,11 @@ class _Mix:
 
 
 class _Picker:
-    def __init__(self, stage: Budgeted, scope: Scope, stack: ExitStack, own: BudgetState) -> None:
+    def __init__(self, stage: Budgeted, scope: Scope, stack: ExitStack, state: BudgetState) -> None:
         self._stage, self._scope, self._stack = stage, scope, stack
         self._phases, self._changes_at = stage.tree.mix.options.phases(), stage.clock.changes_at
-        self._phase, self._elapsed, self._items = own.phase, own.elapsed, own.items
-        self._mix = self._built(stage.tree, own.turns, own.phase)
+        self._phase, self._elapsed, self._items = state.phase, state.elapsed, state.items
+        self._mix = self._built(stage.tree, state.turns, state.phase)
         self._open_streams()
 
     def _built(self, branch: Branch, turns: Turns | None, phase: int = 0) -> _Mix:

@@ -38,18 +38,18 @@ class Cycle(Transform[Items, Items, CycleState]):
     def as_selected(self) -> Self:
         return replace(self, in_selection=True)
 
-    def lane_for(self, name: str, lane: Lane, own: CycleState | None) -> Lane:
-        done = own.done if own else 0
+    def lane_for(self, name: str, lane: Lane, state: CycleState | None) -> Lane:
+        done = state.done if state else 0
         return replace(lane, pass_number=lane.pass_number + done, level=lane.level + done * (not self.in_selection))
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
-        laps = None if self.in_selection else self.lane_for("input", lane, saved.own_of(self)).level
+        laps = None if self.in_selection else self.lane_for("input", lane, saved.state_of(self)).level
         return (structs.replace(one, laps=laps) if one.laps is None else one for one in super().reaches(saved, lane))
 
-    def run(self, scope: Scope, own: CycleState | None) -> Output[CycleState, Items]:
-        lane, own = scope.lane, own or CycleState()
-        empty = own.empty
-        for done in count(own.done):
+    def run(self, scope: Scope, state: CycleState | None) -> Output[CycleState, Items]:
+        lane, state = scope.lane, state or CycleState()
+        empty = state.empty
+        for done in count(state.done):
             with scope.open("input", self.input, self.lane_for("input", lane, CycleState(done))) as source:
                 yield Anchor(CycleState(done, empty))
                 while (chunk := source.next()) is not None:

@@ -57,8 +57,8 @@ class Draw(Transform[Items, Items, DrawState]):
     n: int
     surveys: PerProcess[Surveys]
 
-    def run(self, scope: Scope, own: DrawState | None) -> Output[DrawState, Items]:
-        yield Anchor(own or DrawState())
+    def run(self, scope: Scope, state: DrawState | None) -> Output[DrawState, Items]:
+        yield Anchor(state or DrawState())
         drawn, held, counts = self._survey(scope.lane)
         if held is None:
             with scope.open("input", drawn, self._lane_below(scope.lane)) as source:
@@ -67,7 +67,7 @@ class Draw(Transform[Items, Items, DrawState]):
                     yield Anchor(DrawState())
             return
         scope.counts = dict(counts)
-        for number in range(own.chunk if own else 0, len(held)):
+        for number in range(state.chunk if state else 0, len(held)):
             yield Anchor(DrawState(number))
             yield pickle.loads(held[number])
 

@@ -20,20 +20,20 @@ class OneEpoch(Transform[Items, Items, EpochState]):
     name = "epoch"
     state_type = EpochState
 
-    def run(self, scope: Scope, own: EpochState | None) -> Output[EpochState, Items]:
-        own = own or EpochState()
+    def run(self, scope: Scope, state: EpochState | None) -> Output[EpochState, Items]:
+        state = state or EpochState()
         with scope.open("input", self.input) as source:
-            yield Anchor(own)
+            yield Anchor(state)
             while (ahead := source.peek()) is not None:
-                late = ahead.tags["due"][: source.portion()] >= own.number + 1
+                late = ahead.tags["due"][: source.portion()] >= state.number + 1
                 if late[0]:
                     break
                 chunk = source.advance(int(late.argmax()) if late.any() else len(late))
-                yield chunk.retag(due=np.maximum(0, chunk.tags["due"] - own.number))
-                yield Anchor(own)
+                yield chunk.retag(due=np.maximum(0, chunk.tags["due"] - state.number))
+                yield Anchor(state)
             # The input's counts run on, and each epoch reports only its own.
             earlier = tuple((key, -amount) for key, amount in source.totals().items())
-            scope.lane.handed_over.append(Saved(EpochState(own.number + 1), {"input": source.saved()}, 0, earlier))
+            scope.lane.handed_over.append(Saved(EpochState(state.number + 1), {"input": source.saved()}, 0, earlier))
 
 
 def starting_at(root: Stage, handed_over: Saved) -> Saved:

@@ -142,7 +142,7 @@ class Interleave(Stage[Items, Any]):
     def settings(self) -> dict[str, Any]:
         return {"inputs": list(self.names)}
 
-    def lane_for(self, name: str, lane: Lane, own: Any = None) -> Lane:
+    def lane_for(self, name: str, lane: Lane, state: Any = None) -> Lane:
         """An input's name keys its randomness. Naming a lone input changes nothing."""
         if (count := len(self.names)) == 1:
             return lane
@@ -156,5 +156,5 @@ class Interleave(Stage[Items, Any]):
             phase_shift=lane.phase_shift + shift / lane.breadth if self.edition.staggered_mixes else 0.0,
         )
 
-    def run(self, scope: Scope, own: Any) -> Output[Any, Items]:
+    def run(self, scope: Scope, state: Any) -> Output[Any, Items]:
         return merge(scope, {name: (stage, self.lane_for(name, scope.lane)) for name, stage in self.inputs.items()})

@@ -95,17 +95,17 @@ class Multiply(Transform[Items, Items, MultiplyState]):
         any_stride = passes == self.k and not self.edition.alike_shares
         return passes, next(n for n in count(passes) if any_stride or math.gcd(n, lanes) == 1)
 
-    def lane_for(self, name: str, lane: Lane, own: MultiplyState | None) -> Lane:
-        done, (passes, stride) = own.done if own else 0, self._passes_and_stride(lane.count)
+    def lane_for(self, name: str, lane: Lane, state: MultiplyState | None) -> Lane:
+        done, (passes, stride) = state.done if state else 0, self._passes_and_stride(lane.count)
         return replace(lane, pass_number=lane.pass_number * stride + done, level=lane.level * passes + done)
 
     def reaches(self, saved: Saved, lane: Lane) -> Iterator[Reach]:
-        own = self._passes_and_stride(lane.count)
-        return (structs.replace(one, repeats=(*one.repeats, own)) for one in super().reaches(saved, lane))
+        repeat = self._passes_and_stride(lane.count)
+        return (structs.replace(reach, repeats=(*reach.repeats, repeat)) for reach in super().reaches(saved, lane))
 
-    def run(self, scope: Scope, own: MultiplyState | None) -> Output[MultiplyState, Items]:
+    def run(self, scope: Scope, state: MultiplyState | None) -> Output[MultiplyState, Items]:
         lane, passes = scope.lane, math.ceil(self.k)
-        last_filled = first = own.done if own else 0
+        last_filled = first = state.done if state else 0
         for done in range(first, passes):
             if done - max(last_filled, lane.levels_left_over) > lane.count and not self.redrawn:
                 return  # every share has proved empty
@@ -153,8 +153,8 @@ class MultiplyBy(Multiply):
     def moves_onto_inputs(self) -> bool:
         return self.holds_weighted_mix  # which cannot be gone through again
 
-    def lane_for(self, name: str, lane: Lane, own: MultiplyState | None) -> Lane:
-        return replace(super().lane_for(name, lane, own), columns=with_column(lane.columns, *field_columns(self.by)))
+    def lane_for(self, name: str, lane: Lane, state: MultiplyState | None) -> Lane:
+        return replace(super().lane_for(name, lane, state), columns=with_column(lane.columns, *field_columns(self.by)))
 
     def _of_pass(self, chunk: Items, done: int, scope: Scope) -> Items:
         chunk, factors = self._factors_of(cast(Records, chunk), scope)

@@ -69,5 +69,5 @@ def _held_bytes(step: _Step) -> int:
 
 def _uncounted(saved: Saved) -> Saved:
     return Saved(
-        saved.own, {name: _uncounted(inner) for name, inner in saved.inputs.items()}, saved.skip, (), saved.ended
+        saved.state, {name: _uncounted(inner) for name, inner in saved.inputs.items()}, saved.skip, (), saved.ended
     )

@@ -65,7 +65,7 @@ class Shuffle(Transform[Items, Items, WindowState]):
     def settings(self) -> dict[str, Any]:
         return self.options.changed()
 
-    def lane_for(self, name: str, lane: Lane, own: WindowState | None) -> Lane:
+    def lane_for(self, name: str, lane: Lane, state: WindowState | None) -> Lane:
         open_units = self.edition.open_units * (lane.portion if self.edition.shuffle_by_share else 1)
         return replace(lane, open_units=max(LEAST_OPEN_UNITS, round(open_units) // lane.count))
 
@@ -78,10 +78,10 @@ class Shuffle(Transform[Items, Items, WindowState]):
         items = max(int(buffer // sharers), min(buffer, LEAST_WINDOW))
         return items, max(int(max_bytes // sharers), min(max_bytes, LEAST_WINDOW_BYTES))
 
-    def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Items]:
+    def run(self, scope: Scope, state: WindowState | None) -> Output[WindowState, Items]:
         lane, (items, nbytes) = scope.lane, self.window(scope.lane)
-        with scope.open("input", self.input, self.lane_for("input", lane, own)) as source:
-            for number in count(own.window if own else 0):
+        with scope.open("input", self.input, self.lane_for("input", lane, state)) as source:
+            for number in count(state.window if state else 0):
                 yield Anchor(WindowState(number))
                 if not (parts := _read_window(source, items, nbytes)):
                     scope.read_ahead = {}

@@ -86,9 +86,9 @@ class Take(Transform[Items, Items, TakeState]):
         kept = max(2, min(MOST_LEVELS, (1 << 17) // (self.n or 1)))
         return (structs.replace(one, kept_levels=kept) for one in START.reaches(self.input, lane))
 
-    def run(self, scope: Scope, own: TakeState | None) -> Output[TakeState, Items]:
-        lane, own = scope.lane, own or TakeState()
-        taken, first_due = own.taken, own.first_due
+    def run(self, scope: Scope, state: TakeState | None) -> Output[TakeState, Items]:
+        lane, state = scope.lane, state or TakeState()
+        taken, first_due = state.taken, state.first_due
         levels = np.zeros(len(lane.origins), dtype=np.int64)
         for reach in START.reaches(self.input, lane) if lane.level else ():
             levels[reach.source] = reach.level
@@ -101,7 +101,7 @@ class Take(Transform[Items, Items, TakeState]):
                     source, "passes", max(0, reached / lane.count - scope.counts.get(Count(source, "passes"), 0))
                 )
 
-        yield Anchor(own)
+        yield Anchor(state)
         with closing(selected(scope, self, self.candidates(), self.n - taken)) as chunks:
             for chunk in chunks:
                 numbers = np.arange(taken, taken + len(chunk))

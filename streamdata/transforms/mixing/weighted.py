@@ -78,9 +78,9 @@ class Weighted(Interleave):
     def summary(self) -> str:
         return f"interleave({', '.join(f'{key}={value!r}' for key, value in self.options.changed().items())})"
 
-    def run(self, scope: Scope, own: WeightedState | None) -> Output[WeightedState, Items]:
+    def run(self, scope: Scope, state: WeightedState | None) -> Output[WeightedState, Items]:
         with ExitStack() as stack:
-            mixer = _Mixer(self, scope, stack, own or WeightedState((0,) * len(self.names)))
+            mixer = _Mixer(self, scope, stack, state or WeightedState((0,) * len(self.names)))
             while True:
                 weights = mixer.enter_phase()
                 yield Anchor(mixer.state())
@@ -95,14 +95,14 @@ def weighted_mix(stage: Stage) -> Weighted | None:
 
 
 class _Mixer:
-    def __init__(self, stage: Weighted, scope: Scope, stack: ExitStack, own: WeightedState) -> None:
+    def __init__(self, stage: Weighted, scope: Scope, stack: ExitStack, state: WeightedState) -> None:
         self._stage, self._scope, self._lane, self._stack = stage, scope, scope.lane, stack
         self._cursors: dict[int, Cursor[Items]] = {}
         self._phases = stage.options.phases()
         self._changes_at = stage.clock.changes_at if stage.clock else [0]
-        self._elapsed, self._since, self._given = own.elapsed, own.since, list(own.given)
-        self._used_up = list(own.used_up or [None] * len(own.given))
-        self._reached = list(own.reached or [0.0] * len(own.given))
+        self._elapsed, self._since, self._given = state.elapsed, state.since, list(state.given)
+        self._used_up = list(state.used_up or [None] * len(state.given))
+        self._reached = list(state.reached or [0.0] * len(state.given))
 
     def state(self) -> WeightedState:
         used_up = () if self._stage.endless else tuple(self._used_up)

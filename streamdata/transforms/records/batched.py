@@ -46,7 +46,7 @@ class Batched(WithFunction):
     def results_for(self, batch: Batch, records: list[Record]) -> list[Any]:
         """Calls the function, and gives its result for each of the records that the batch was made of."""
 
-    def run(self, scope: Scope, own: None) -> Output[None, Records]:
+    def run(self, scope: Scope, state: None) -> Output[None, Records]:
         with scope.open("input", self.input, replace(scope.lane, columns=None)) as source:
             yield Anchor(None)
             while source.peek() is not None:

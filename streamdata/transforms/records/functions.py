@@ -95,7 +95,7 @@ class FlatMap(WithFunction):
     splits_records = True
     changes_records = True
 
-    def lane_for(self, name: str, lane: Lane, own: None) -> Lane:
+    def lane_for(self, name: str, lane: Lane, state: None) -> Lane:
         return replace(lane, split_later=True)
 
     def checked(self, result: Any) -> list[Record]:

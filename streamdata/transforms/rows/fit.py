@@ -33,8 +33,8 @@ class Fit(PerItem[Documents, Documents]):
     def summary(self) -> str:
         return ""
 
-    def run(self, scope: Scope, own: None) -> Output[None, Documents]:
-        yield from super().run(scope, own)
+    def run(self, scope: Scope, state: None) -> Output[None, Documents]:
+        yield from super().run(scope, state)
         seen = {key.reason if key.what == "drop" else key.what for key in scope.counts}
         if scope.lane.count == 1 and "fitted" not in seen and seen & {"too_long", "answer_cut_off"}:
             raise DataError(

@@ -127,7 +127,7 @@ class Pad(MakeRows[None]):
     name = "pad"
     strategy = "pad"
 
-    def run(self, scope: Scope, own: None) -> Output[None, Rows]:
+    def run(self, scope: Scope, state: None) -> Output[None, Rows]:
         with scope.open("input", self.input) as source:
             yield Anchor(None)
             while (documents := source.next()) is not None:
@@ -150,8 +150,8 @@ class Pack(MakeRows[PackState]):
     def in_edition(self, edition: Edition) -> Stage:
         return _for_chats(self, edition)
 
-    def run(self, scope: Scope, own: PackState | None) -> Output[PackState, Rows]:
-        used = own.used if own else 0
+    def run(self, scope: Scope, state: PackState | None) -> Output[PackState, Rows]:
+        used = state.used if state else 0
         with scope.open("input", self.input) as source:
             while True:
                 yield Anchor(PackState(used))
@@ -197,9 +197,9 @@ class BestFit(MakeRows[WindowState]):
     def in_edition(self, edition: Edition) -> Stage:
         return _for_chats(self, edition)
 
-    def run(self, scope: Scope, own: WindowState | None) -> Output[WindowState, Rows]:
+    def run(self, scope: Scope, state: WindowState | None) -> Output[WindowState, Rows]:
         with scope.open("input", self.input) as source:
-            for number in count(own.window if own else 0):
+            for number in count(state.window if state else 0):
                 yield Anchor(WindowState(number))
                 if (window := _read_tokens(source, BEST_FIT_WINDOW_ROWS * self.length)) is None:
                     return

@@ -105,7 +105,7 @@ class _Sample(Stage[Records, None]):
     def kind(self) -> Kind:
         return "records"
 
-    def run(self, scope: Scope, own: None) -> Output[None, Records]:
+    def run(self, scope: Scope, state: None) -> Output[None, Records]:
         yield Anchor(None)
         yield self.records
 

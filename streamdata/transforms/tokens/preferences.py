@@ -140,8 +140,8 @@ class Preferences(Encode):
     def settings(self) -> dict[str, Any]:
         return self.options.as_settings(super().settings()) | {"template": self.template_digest}
 
-    def run(self, scope: Scope, own: None) -> Output[None, Documents]:
-        yield from super().run(scope, own)
+    def run(self, scope: Scope, state: None) -> Output[None, Documents]:
+        yield from super().run(scope, state)
         seen = {key.reason if key.what == "drop" else key.what for key in scope.counts}
         if scope.lane.count == 1 and "fitted" not in seen and seen & {"too_long", "answer_cut_off"}:
             raise DataError(f"Every pair was dropped: none fits {self.options.max_length} tokens. Raise max_length.")
