@@ -9,7 +9,6 @@ from streamdata.core.chunks import IGNORED_LABEL
 from streamdata.integrations.huggingface.batches import Batches
 from streamdata.integrations.huggingface.loaders import StreamLoaders, holds_streams
 from streamdata.integrations.ranks import for_evaluation
-from streamdata.runtime.program.length import Epochs
 from streamdata.stream import Stream
 from streamdata.support.errors import ConfigError, did_you_mean
 
@@ -43,14 +42,6 @@ class StreamEvaluation(StreamLoaders):
     def _evaluation_batches(self, given: Any) -> Batches | None:
         if not isinstance(given, Stream):
             return None
-        if (
-            isinstance(length := given._run.length, Epochs)
-            and length.tail != "pad"
-            and given._run.root.kind != "records"
-        ):
-            given._run.notices.warn(
-                f"Evaluating with tail='{length.tail}' miscounts the rows of an uneven last step. Use tail='pad'."
-            )
         return self._batches(for_evaluation(given, *self._layout), self.args.eval_batch_size)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -14,7 +14,7 @@ _BY_EXTENSION = {
     **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
     **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
     **dict.fromkeys(("tar", "tgz"), "webdataset"),
-    **dict.fromkeys(("npy", "bin"), "tokens"),
+    **dict.fromkeys(("npy", "bin", "ds"), "tokens"),
     **{name: name for name in ("json", "csv", "tsv", "zip", "xml", "mds")},
 }
 _CLUTTER = re.compile(

@@ -150,3 +150,10 @@ def test_three_epochs_killed_on_three_ranks_and_resumed_on_two_train_on_each_cha
     assert max(seen["step"] for seen in steps_of(3)) == 12
     history = json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"]
     assert [(entry["step"], entry["epoch"]) for entry in history if "eval_loss" in entry] == [(9, 1), (18, 2), (27, 3)]
+
+
+def test_an_evaluation_over_an_epoch_counts_no_row_twice(documents, tmp_path):
+    rows = documents.take(5).pad(256)
+    trainer = sd.Trainer(model(), arguments(tmp_path, per_device_eval_batch_size=2))
+    once, by_epoch = (trainer.evaluate(stream)["eval_loss"] for stream in (rows, rows.epochs(1, global_batch_size=4)))
+    assert by_epoch == pytest.approx(once, rel=1e-6)

@@ -206,3 +206,9 @@ def test_datatroves_loss_file_gives_the_labels(tmp_path, options):
     assert list(chain(*labels)) == [token if flag else -100 for token, flag in zip(FLAT, trained, strict=True)]
     put(tmp_path / "a.ds.loss", bytes(trained[:-1]))
     assert "has a mask for" in refusal(tmp_path, format="tokens", **options)
+
+
+def test_a_folder_of_datatrove_shards_is_read_past_its_notes(tmp_path):
+    datatrove(tmp_path / "a", [[1, 2, 3], [4, 5]])
+    put(tmp_path / "stats.json", '{"documents": 2}')
+    assert [row["input_ids"].tolist() for row in sd.source(tmp_path, format="tokens")] == [[1, 2, 3], [4, 5]]
