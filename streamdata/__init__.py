@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from streamdata.runtime.loading.loader import Loader
     from streamdata.stream import Stream, interleave, source
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 
 __all__ = [
     "ConfigError",

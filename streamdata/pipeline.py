@@ -32,13 +32,9 @@ from streamdata.transforms.mixing.interleave import InterleaveOptions
 from streamdata.transforms.mixing.mix import check_same_meaning, mix_of
 from streamdata.transforms.records import filter, format, holdout
 from streamdata.transforms.records import map as mapping
+from streamdata.transforms.registry import ORDER_OF_STAGES
 from streamdata.transforms.rows import pack
 from streamdata.transforms.tokens import chat, preferences, tokenize, tool_calls
-
-_ORDER = (
-    "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; "
-    "steps or epochs; shard. shuffle, interleave, take, sample and multiply may come before or after tokenizing."
-)
 
 
 class SeedOptions(Options):
@@ -88,7 +84,7 @@ class Pipeline:
             inputs[name]._input("interleave", "records", "documents")
             if inputs[name]._run.experiments or inputs[name]._epoch:
                 call = inputs[name]._epoch_call if inputs[name]._epoch else "inject"
-                raise ConfigError(f"interleave: '{name}' has {call}. Put that on the mix. {_ORDER}")
+                raise ConfigError(f"interleave: '{name}' has {call}. Put that on the mix. {ORDER_OF_STAGES}")
         stages = tuple(inputs[name]._run.root for name in names)
         if len({stage.kind for stage in stages}) > 1:
             raise ConfigError("interleave: some inputs are tokenized and some are not. Tokenize all, or the mix.")
@@ -129,7 +125,7 @@ class Pipeline:
             rows.inject({"type": "add-texts-from-file", "file": "probes.jsonl", "repetitions": 4})
         """
         if self._shard is not None or self._run.root.kind == "records":
-            raise ConfigError(f"inject goes after tokenize or chat, and before shard. {_ORDER}")
+            raise ConfigError(f"inject goes after tokenize or chat, and before shard. {ORDER_OF_STAGES}")
         listed = experiments[0] if len(experiments) == 1 and isinstance(experiments[0], list) else list(experiments)
         options = InjectOptions.checked("inject", {"experiments": listed, "seed": seed})
         declared = list(self._run.experiments)
@@ -300,11 +296,11 @@ class Pipeline:
         root = self._run.root
         if self._shard is not None or self._run.length is not None:
             raise ConfigError(
-                f"{name} cannot follow {type(self._shard or self._run.length).__name__.lower()}. {_ORDER}"
+                f"{name} cannot follow {type(self._shard or self._run.length).__name__.lower()}. {ORDER_OF_STAGES}"
             )
         if root.kind not in kinds:
             last = {"records": "records that are not tokenized", "documents": "tokenizing", "rows": root.name}
-            raise ConfigError(f"{name} cannot follow {last[root.kind]}. {_ORDER}")
+            raise ConfigError(f"{name} cannot follow {last[root.kind]}. {ORDER_OF_STAGES}")
         return root
 
 

@@ -58,9 +58,8 @@ def build(
 def _with_training(pipeline: P, node: Node) -> P:
     """A key that is null counts as left out, so that an override can take it away."""
     keys = ("training",)
-    entries = (
-        {key: entry for key, entry in node.value.items() if not entry.is_null} if isinstance(node.value, dict) else {}
-    )
+    given = node.value if isinstance(node.value, dict) else {}
+    entries = {key: entry for key, entry in given.items() if entry.evaluate((*keys, key)) is not None}
     method = "epochs" if "epochs" in entries else "steps"
     for key, entry in entries.items():
         if key not in TRAINING_KEYS:

@@ -8,6 +8,10 @@ from streamdata.core.stage import Kind, Stage
 from streamdata.support.options import Options
 
 TRANSFORMS: dict[str, type[Options]] = {}
+ORDER_OF_STAGES = (
+    "The order is: record stages (filter, map, flat_map, format, holdout); tokenize or chat; pack or pad; "
+    "steps or epochs; shard. shuffle, interleave, take, sample and multiply may come before or after tokenizing."
+)
 
 
 class Chain(Protocol):

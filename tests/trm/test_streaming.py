@@ -126,7 +126,7 @@ def test_mistakes_are_named(path, tmp_path, tokenizer):
         (lambda: source.tool_calls(tokenizer, tools={"a": 0, "b": 2}), "no tool has id 1"),
         (lambda: source.tool_calls(tokenizer, tools={"a": "0"}), "not a name with its id"),
         (lambda: source.tool_calls(tokenizer, tools=[{"function": {}}]), "tool without a name"),
-        (lambda: source.tool_calls(tokenizer, tools=None), "names no tools"),
+        (lambda: source.tool_calls(tokenizer, tools=None), "tools: this key is required"),
         (lambda: source.tool_calls(tokenizer, tools=tmp_path / "absent.json"), r"tools: .*absent\.json"),
         (lambda: source.tool_calls("bytes", tools=TOOLS), "lacks the markers"),
         (lambda: source.tool_calls(tokenizer, tools=TOOLS).pack(8), "cannot follow tool_calls"),

@@ -14,10 +14,10 @@ from streamdata.runtime.run import Run
 from streamdata.support.threads import Prefetch, available_cores, this_thread
 
 # The size of a round sets the overhead and the memory, never the order.
-LANE_ROUND_TOKENS = 1 << 19
-RANK_ROUND_TOKENS = 1 << 22
+LANE_ROUND_TOKENS = 1 << 18
+RANK_ROUND_TOKENS = 1 << 21
 LANE_ROUND_ITEMS = 256
-_FIRST_ROUND_PART = 128  # rounds start small and double, so that the first batch comes soon
+_FIRST_ROUND_PART = 64  # rounds start small and double, so that the first batch comes soon
 _MOST_THREADS = 4
 
 T = TypeVar("T")

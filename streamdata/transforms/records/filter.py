@@ -30,7 +30,7 @@ from streamdata.transforms.records.functions import Keep
 from streamdata.transforms.records.map import BatchOptions, Function
 from streamdata.transforms.records.repeats import repeating
 from streamdata.transforms.records.scripts import Script, share_of_script, translation_pattern
-from streamdata.transforms.registry import transform
+from streamdata.transforms.registry import ORDER_OF_STAGES, transform
 
 Ratio = Annotated[float, Field(ge=0, le=1)]
 
@@ -158,7 +158,7 @@ def filter(source: Stage, fn: Callable[[Record], Any] | str | None = None, **rul
 def filtered(source: Stage, options: FilterOptions) -> Stage:
     if source.kind == "documents":
         if options.has_rules or options.fn:
-            raise ConfigError("filter cannot follow tokenizing, but for min_tokens and max_tokens. Put it before that.")
+            raise ConfigError(f"filter cannot follow tokenizing, but for min_tokens and max_tokens. {ORDER_OF_STAGES}")
         return TokenFilter(source, options.min_tokens, options.max_tokens)
     if options.counts_tokens:
         raise ConfigError("filter: min_tokens and max_tokens need tokens. Put that filter after tokenize or chat.")

@@ -104,7 +104,7 @@ def test_a_filter_by_tokens_counts_its_drops(records):
     assert len(list(pairs)) == sum(len(record["text"] + "no way") + 1 <= 10 for record in RECORDS)
     with pytest.raises(sd.ConfigError, match="after tokenize"):
         records.filter(min_tokens=3)
-    with pytest.raises(sd.ConfigError, match="Put it before"):
+    with pytest.raises(sd.ConfigError, match="filter cannot follow tokenizing"):
         records.tokenize("bytes").filter(min_chars=3)
 
 
