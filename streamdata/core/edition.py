@@ -11,6 +11,7 @@ class Edition(NamedTuple):
     open_units: int  # how many units a shuffle reads side by side, over all lanes
     shuffle_buffer: int  # the default number of records in a shuffle's window, over all lanes
     shuffle_by_share: bool  # the inputs of a mix divide those two among them by their shares
+    shuffle_keeps_sizes: bool  # a shuffled record takes up its own part of the pass, not that of the one it replaces
     uniform_sample: bool  # otherwise `sample` takes the first records of a few units
     staggered_mixes: bool  # lanes stand at different places in a mix's sequence, so that each step has its shares
     restarts_mixes: bool  # a weighted mix ends by its `until` rule, and the next pass opens it from the start
@@ -28,6 +29,7 @@ EDITIONS = {
         open_units=32,
         shuffle_buffer=10_000,
         shuffle_by_share=False,
+        shuffle_keeps_sizes=False,
         uniform_sample=False,
         staggered_mixes=False,
         restarts_mixes=True,
@@ -43,6 +45,7 @@ EDITIONS = {
         open_units=64,
         shuffle_buffer=110_000,
         shuffle_by_share=True,
+        shuffle_keeps_sizes=True,
         uniform_sample=True,
         staggered_mixes=True,
         restarts_mixes=False,

@@ -21,8 +21,8 @@ from streamdata.inspection.parts import count_sources, is_indivisible
 from streamdata.runtime.program.length import Steps
 from streamdata.runtime.program.rewrite import holds_caps
 from streamdata.runtime.run import Run
-from streamdata.transforms.mixing.budgeted import LEAST_SHORTFALL
 from streamdata.transforms.mixing.interleave import InterleaveOptions
+from streamdata.transforms.mixing.shortfall import LEAST_SHORTFALL
 from streamdata.transforms.mixing.weighted import weighted_mix
 
 _SLICES, _SLICES_IN_A_SEARCH, _HALVINGS = 200, 24, 16
@@ -139,16 +139,24 @@ class _WeightedMix(_Mix):
         super().__init__(inputs, stretch, led_by_slowest=options.until == "all_exhausted" and not capped)
         self._options, self._caps, self._before = options, caps, [inner.passes for inner in inputs]
         self.held_back, self._rooms = np.zeros(len(inputs), dtype=bool), np.zeros(len(inputs))
+        self._absent = np.ones(len(inputs), dtype=bool)  # so far
+        self._joined_at = np.zeros(len(inputs))  # how much of the run is done when each first has a weight
         self._step, self._given_weights = 0.0, np.array(options.weights_at(0))
         self._weights = self._weights_in_rows(0)
         self._note_shares(self._weights)
 
+    def pass_time(self, done: float) -> None:
+        """After each slice."""
+        self._joined_at[self._absent] = done
+
     def room(self, step: float, done: float) -> float:
         self._weights = self._weights_in_rows(step)
+        self._absent &= self._given_weights == 0
         for index, (inner, cap, before) in enumerate(zip(self.inputs, self._caps, self._before, strict=True)):
-            room = inner.room(step, done) if self._weights[index] else 0.0
+            due = (done - self._joined_at[index]) / max(1 - self._joined_at[index], _ROUNDING)
+            room = inner.room(step, due) if self._weights[index] else 0.0
             if room and cap < math.inf:
-                room = min(room, max(0.0, before + (cap - before) * done - inner.passes) * inner.rows_in_a_pass)
+                room = min(room, max(0.0, before + (cap - before) * due - inner.passes) * inner.rows_in_a_pass)
             self._rooms[index] = room
         return float(self._rooms.sum())
 
@@ -284,6 +292,7 @@ class _Model:
     def fill(self, rows: float, step: float, done: float, *, may_go_early: bool) -> bool:
         """Gives a slice's rows, as far as the caps allow. Returns whether they did."""
         enough, latest = rows * (1 - _ROUNDING), 1.0 if may_go_early else min(1.0, done * (1 + LEAST_SHORTFALL))
+        slice_end = done
         if (room := self.root.room(step, done)) < enough <= self.root.room(step, latest):
             for _ in range(_HALVINGS):  # when every input must wait, they run ahead of their caps together
                 middle = (done + latest) / 2
@@ -292,6 +301,8 @@ class _Model:
         if room < enough:
             room = self.root.room(step, done)
         self.root.give(min(room, rows))
+        if isinstance(self.root, _WeightedMix):  # only the outermost mix has a schedule
+            self.root.pass_time(slice_end)
         return room >= enough
 
 

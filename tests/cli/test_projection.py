@@ -37,6 +37,7 @@ RUNS = {
     "schedule": {"mix": {"weights": LATE, **TOKENS}, "training": {"global_batch_size": {0: 8, 30: 24}}},
     "ramp": {"mix": {"weights": LATE, "ramp": True, **TOKENS}, "training": {"skip": {20: 30}}},
     "late cap": {"mix": {"weights": LATE, "max_passes": {"math": 2.5, "web": 9}, **TOKENS}},
+    "cap on a late input": {"mix": {"weights": LATE | {"math": {0: 0, 60: 90}}, "max_passes": {"math": 1}, **TOKENS}},
     "nested cap": {"sources": NESTED, "mix": {"weights": {"web": 1, "skills": 1}, **TOKENS}},
     "cap on a mix": {
         "sources": NESTED,
@@ -126,7 +127,9 @@ def test_the_run_goes_as_foreseen(cli, name):
             assert foreseen[label]["share"] == pytest.approx(real[label] / real.total(), abs=0.015)
             if name != "ramp":  # its counts leave out the rows that it skips
                 assert foreseen[label]["passes"] == pytest.approx(counted["passes"], rel=0.08)
-    assert len(report["phases"]) == 1 + (name in {"schedule", "ramp", "late cap", "caps that go early"})
+    assert len(report["phases"]) == 1 + (
+        name in {"schedule", "ramp", "late cap", "cap on a late input", "caps that go early"}
+    )
     for phase in report["phases"]:
         real = sum(steps[phase["first_step"] : phase["last_step"] + 1], Counter())
         assert phase["shares"] == pytest.approx({label: real[label] / real.total() for label in SIZES}, abs=0.02)

@@ -7,12 +7,13 @@ outermost mix knows how far the run is, so it also does the picking for the mixe
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from heapq import heappop, heappush
-from typing import Any, NamedTuple, NoReturn
+from itertools import groupby
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
@@ -25,10 +26,8 @@ from streamdata.core.timeline import Timeline
 from streamdata.support.errors import DataError
 from streamdata.transforms.mixing.interleave import Interleave
 from streamdata.transforms.mixing.pace import Pace, budget_in_words
+from streamdata.transforms.mixing.shortfall import Drawn, Outlook, next_look
 from streamdata.transforms.mixing.weighted import Clock, Weighted, sizes_in
-
-_JUDGED_FROM = 0.08  # of the run: from here on, caps that will not fill it stop it
-LEAST_SHORTFALL = 0.02
 
 
 class Branch(NamedTuple):
@@ -56,7 +55,7 @@ class BudgetState(State, frozen=True):
     turns: Turns | None = None
     phase: int = 0
     elapsed: int = 0  # by the clock
-    items: int = 0
+    drawn: Drawn | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +107,7 @@ class _Stream:
         origins = (lane.origins[leaf.number] for leaf in stage.walk() if hasattr(leaf, "number"))
         self._passes_made = [origin.passes_made() for origin in origins] if cap < math.inf else []
 
-    def refill(self, pace: Pace, among: int) -> None:
+    def refill(self, pace: Pace, joined_at: int, among: int) -> None:
         assert self.cursor is not None
         chunk, self.place = look_ahead(self.cursor, among), 0
         if chunk is None:
@@ -118,7 +117,7 @@ class _Stream:
             self.amounts["tokens"] = sizes_in(chunk, "tokens").tolist() if hasattr(chunk, "lengths") else []
             shares = (_share_of_cap(chunk.tags["due"], made, self.cap) for made in self._passes_made)
             self.shares = np.max([np.zeros(len(chunk)), *shares], axis=0)
-        self.sizes, self.releases = self.amounts[self._unit], pace.when(self.shares).tolist()
+        self.sizes, self.releases = self.amounts[self._unit], pace.when(self.shares, joined_at).tolist()
 
 
 def _share_of_cap(dues: np.ndarray, made: list[float], cap: float) -> np.ndarray:
@@ -150,6 +149,14 @@ class _Mix:
         for each, weight in zip(self.inputs, weights or self.weights, strict=True):
             if weight:
                 yield from each.streams() if isinstance(each, _Mix) else [each]
+
+    def shares(self, sizes: Mapping[Any, np.ndarray], unit: Any, weights: list[float] | None = None) -> np.ndarray:
+        """Each stream's, in `unit`, if no cap held any back. `sizes` are those of its mean item in each unit."""
+        shares = np.zeros(len(sizes[unit]))
+        for each, weight in zip(self.inputs, weights or self.weights, strict=True):
+            within = each.shares(sizes, unit) if isinstance(each, _Mix) else np.arange(len(shares)) == each.number
+            shares += weight * within / (within @ (sizes[self.unit] / sizes[unit]))
+        return np.asarray(shares / shares.sum())
 
     def reweigh(self, weights: list[float]) -> None:
         """Each input stays as far ahead or behind as it is, so that a small weight adds up over many short phases."""
@@ -195,9 +202,19 @@ class _Picker:
     def __init__(self, stage: Budgeted, scope: Scope, stack: ExitStack, state: BudgetState) -> None:
         self._stage, self._scope, self._stack = stage, scope, stack
         self._phases, self._changes_at = stage.tree.mix.options.phases(), stage.clock.changes_at
-        self._phase, self._elapsed, self._items = state.phase, state.elapsed, state.items
+        self._phase, self._elapsed, nothing = state.phase, state.elapsed, (0,) * len(stage.streams)
+        self._drawn, self._look_at = state.drawn or Drawn(nothing, nothing), next_look(state.elapsed, stage.pace.end)
+        self._all_streams: list[_Stream] = []
         self._mix = self._built(stage.tree, state.turns, state.phase)
+        self._casts = self._casts_over_time()
+        self._joined_at = {stream: at for at, streams in reversed(self._casts.items()) for stream in streams}
         self._open_streams()
+
+    def _casts_over_time(self) -> dict[int, list[_Stream]]:
+        """The streams that have a weight, from each time on at which those change."""
+        weights_from = {at: weights for at, (_, weights) in zip(self._changes_at, self._phases, strict=True)}
+        alike = groupby(weights_from.items(), lambda phase: list(map(bool, phase[1])))
+        return {at: list(self._mix.streams(weights)) for at, weights in (next(phases) for _, phases in alike)}
 
     def _built(self, branch: Branch, turns: Turns | None, phase: int = 0) -> _Mix:
         stage, options = self._stage, branch.mix.options
@@ -208,6 +225,7 @@ class _Picker:
             else:
                 lane = stage.lane_for(stage.names[inner], self._scope.lane)
                 inputs.append(_Stream(inner, stage.streams[inner], lane, stage.caps[inner], options.by))
+                self._all_streams.append(cast(_Stream, inputs[-1]))
         return _Mix(inputs, options.by, options.phases()[phase][1], turns)
 
     def _open_streams(self) -> None:
@@ -220,52 +238,68 @@ class _Picker:
                 stream.cursor = self._stack.enter_context(opened)
 
     def state(self) -> BudgetState:
-        return BudgetState(self._mix.turns(), self._phase, self._elapsed, self._items)
+        return BudgetState(self._mix.turns(), self._phase, self._elapsed, self._drawn)
 
     def next(self) -> Items | None:
-        """The items up to where a stream has no more in hand, or the weights change, or the caps fall short."""
+        """The items up to where a stream has no more in hand, or the weights change, or it is time to look ahead."""
         if (phase := bisect_right(self._changes_at, self._elapsed) - 1) != self._phase:
             self._phase = phase
             self._mix.reweigh(self._phases[phase][1])
             self._open_streams()
         for stream in self._streams:
             if stream.place == len(stream.releases):
-                stream.refill(self._stage.pace, len(self._streams))
-        phase_end = self._changes_at[phase + 1] if phase + 1 < len(self._changes_at) else math.inf
-        picked: list[_Stream] = []
-        pick, unit, elapsed = self._mix.pick, self._stage.clock.unit, self._elapsed
+                stream.refill(self._stage.pace, self._joined_at[stream], len(self._streams))
         release: float | None = self._mix.line_up()
-        while release is not None and elapsed < phase_end:
-            if release > elapsed and (fitting := self._fitting(elapsed, self._items + len(picked))) is not None:
-                if picked:
-                    break
-                return None if elapsed >= self._stage.pace.end else self._stop(fitting)
+        if release == math.inf:
+            return None if self._elapsed >= self._stage.pace.end else self._stop()
+        if self._elapsed >= self._look_at:
+            self._look_at = next_look(self._elapsed, self._stage.pace.end)
+            if self._falls_short():
+                self._stop()
+        until = min([self._look_at, *self._changes_at[phase + 1 : phase + 2]])
+        picked: list[int] = []
+        pick, unit, elapsed = self._mix.pick, self._stage.clock.unit, self._elapsed
+        while release is not None and release < math.inf and elapsed < until:
             stream, release = pick(elapsed)
             elapsed += stream.amounts[unit][stream.place - 1]
-            picked.append(stream)
-        self._elapsed, self._items = elapsed, self._items + len(picked)
-        numbers, order = np.unique([stream.number for stream in picked], return_inverse=True)
+            picked.append(stream.number)
+        numbers, order = np.unique(picked, return_inverse=True)
         cursors = {stream.number: stream.cursor for stream in self._streams if stream.cursor}
-        return take_in_order([cursors[number] for number in numbers.tolist()], order)
+        chunk = take_in_order([cursors[number] for number in numbers.tolist()], order)
+        self._elapsed, self._drawn = elapsed, self._drawn.with_more(chunk, numbers[order])
+        return chunk
 
-    def _fitting(self, elapsed: int, items: int) -> float | None:
-        """When every stream is ahead of its cap: how much the caps will give in all, if that is clearly too little."""
-        used, end = min(float(stream.shares[stream.place]) for stream in self._streams), self._stage.pace.end
-        if used >= 1:
-            return elapsed
-        chance = 1.5 / math.sqrt(items + 1)  # how far the records so far may differ from the rest
-        if elapsed < _JUDGED_FROM * end or elapsed * (1 + LEAST_SHORTFALL + chance) >= used * end:
-            return None
-        to_come = (stream for _, weights in self._phases[self._phase :] for stream in self._mix.streams(weights))
-        return elapsed / used if set(to_come) <= set(self._streams) else None
+    def _falls_short(self) -> bool:
+        pace, casts = self._stage.pace, (streams for at, streams in self._casts.items() if at < self._stage.pace.end)
+        if self._elapsed >= pace.end or all(any(stream.cap == math.inf for stream in streams) for streams in casts):
+            return False
+        return not self._outlook().fills(pace, 1 + self._drawn.doubt)
 
-    def _stop(self, fitting: float) -> NoReturn:
+    def _outlook(self) -> Outlook:
+        """The rest of each stream is taken to be like what it has given."""
+        unit, documents, tokens = self._stage.clock.unit, np.array(self._drawn.documents), np.array(self._drawn.tokens)
+        mean_tokens = np.where(
+            documents, tokens / np.maximum(documents, 1), max(1, tokens.sum()) / (documents.sum() or 1)
+        )
+        sizes = {"documents": np.ones(len(documents)), "tokens": mean_tokens}
+        given, capacities = tokens if unit == "tokens" else documents, np.full(len(documents), math.inf)
+        for stream in self._streams:
+            if stream.cap < math.inf and (used := min(1.0, float(stream.shares[stream.place]))):
+                begun = stream.phase * stream.amounts[unit][stream.place] * (used < 1)  # its next item is due so far in
+                capacities[stream.number] = (given[stream.number] + begun) / used
+        in_phase = cache(lambda phase: self._mix.shares(sizes, unit, self._phases[phase][1]))
+        joined_at = np.array([self._joined_at.get(stream, 0) for stream in self._all_streams])
+        changes_at = self._changes_at
+        return Outlook(capacities, joined_at, list(self._casts), lambda at: in_phase(bisect_right(changes_at, at) - 1))
+
+    def _stop(self) -> NoReturn:
         stage = self._stage
+        fitting = self._outlook().longest_run(stage.pace.end)
         whole, most = (
             budget_in_words(amount, stage.timeline, in_tokens=stage.clock.unit == "tokens")
             for amount in (stage.pace.end, fitting)
         )
-        names = ", ".join(stage.names[stream.number] for stream in self._streams)
+        names = ", ".join(stage.names[stream.number] for stream in self._all_streams if stream.cap < math.inf)
         raise DataError(
             f"interleave: within their max_passes, the inputs ({names:.200}) cannot fill the run of {whole}. The "
             f"largest budget that fits is about {most}. Shorten the run, raise max_passes, or add data. The figure "

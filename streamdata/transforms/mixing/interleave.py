@@ -23,6 +23,7 @@ Cap = Annotated[float, Field(gt=0)]
 _Points = tuple[tuple[int, float], ...]  # of a schedule, in order
 
 _STAIRS = 256  # between two steps that a ramp's schedule names
+_HIGHEST_STAIR = 0.005  # in any input's share; a higher one is split
 
 
 class InterleaveOptions(Options):
@@ -91,11 +92,23 @@ def _weight_at(schedule: _Points, step: float, *, ramp: bool) -> float:
     return weight + (next_weight - weight) * (step - start) / (stop - start)
 
 
+def _low_stairs(schedules: tuple[_Points, ...], start: int, stop: int) -> list[int]:
+    """Where the sum of the weights grows manyfold, equal stairs of weight are very unequal in share."""
+    first, last = ([_weight_at(schedule, step, ramp=True) for schedule in schedules] for step in (start, stop - 1))
+    totals = sum(first) or 1, sum(last) or 1
+    if all(abs(a / totals[0] - b / totals[1]) <= _HIGHEST_STAIR for a, b in zip(first, last, strict=True)):
+        return [start]
+    middle = (start + stop) // 2
+    return _low_stairs(schedules, start, middle) + _low_stairs(schedules, middle, stop)
+
+
 @lru_cache(maxsize=16)
 def _phases(schedules: tuple[_Points, ...], ramp: bool) -> list[tuple[int, list[float]]]:
     named = sorted({step for schedule in schedules for step, _ in schedule})
     cuts = range(_STAIRS if ramp else 1)
     starts = sorted({*named, *(a + (b - a) * cut // _STAIRS for a, b in pairwise(named) for cut in cuts)})
+    if ramp:
+        starts = [*(start for edges in pairwise(starts) for start in _low_stairs(schedules, *edges)), starts[-1]]
     phases: list[tuple[int, list[float]]] = []
     for start, stop in zip(starts, [*starts[1:], None], strict=False):
         middle = start if stop is None else (start + stop - 1) / 2

@@ -1,6 +1,7 @@
 """`multiply`: several passes over the input, the last of which may be a seeded part of it."""
 
 import math
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Self, cast
 
 import numpy as np
 from msgspec import structs
-from pydantic import Field, StrictStr, model_validator
+from pydantic import Field, StrictStr, field_validator, model_validator
 
 from streamdata.core.chunks import Items, Records
 from streamdata.core.cursor import Saved, Scope
@@ -31,6 +32,14 @@ class MultiplyOptions(Options):
     factors: dict[StrictStr | float, Annotated[float, Field(ge=0, le=1000)]] | None = Field(
         None, description="Copies by value. A number takes those of the greatest key that is not above it."
     )
+
+    @field_validator("factors", mode="before")
+    @classmethod
+    def _lowest_key_as_a_number(cls, given: Any) -> Any:
+        """Minus infinity catches all lower values, but a saved state cannot hold it."""
+        if not isinstance(given, Mapping):
+            return given
+        return {-sys.float_info.max if key == -math.inf else key: factor for key, factor in given.items()}
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -175,7 +184,9 @@ class MultiplyBy(Multiply):
         for position in np.flatnonzero(lacking := np.isnan(factors)).tolist():
             keys = ", ".join(f"{key:g}" if isinstance(key, float) else repr(key) for key in self.factors)
             message = f"its '{self.by}' is {values[position]!r:.60}, and multiply has factors only for {keys:.200}."
-            scope.reject(chunk.tags[position], "no_factor", f"{message} Add one, or filter such records out.")
+            quoted = isinstance(values[position], int | float) and not self._thresholds
+            remedy = "Write the keys as numbers." if quoted else "Add one, or filter such records out."
+            scope.reject(chunk.tags[position], "no_factor", f"{message} {remedy}")
         return (chunk.pick(np.flatnonzero(~lacking)), factors[~lacking]) if lacking.any() else (chunk, factors)
 
     @cached_property

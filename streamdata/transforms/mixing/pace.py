@@ -26,14 +26,20 @@ class Pace(NamedTuple):
         """The same as far as `done`. What is left of the caps is then spread over a run that ends at `end`."""
         if end == self.end or not done:
             return self if done else Pace.up_to(end)
-        amounts, shares = zip(*self.points, strict=True)
         past = (point for point in self.points if point[0] < done)
-        return Pace((*past, (done, float(np.interp(done, amounts, shares))), (max(end, done + 1), 1.0)))
+        return Pace((*past, (done, self.share_at(done)), (max(end, done + 1), 1.0)))
 
-    def when(self, shares: np.ndarray) -> np.ndarray:
-        """What a lane must have put out before it may have used these shares of a cap; infinite for all of it."""
-        amounts, due = zip(*self.points, strict=True)
-        return np.where(shares < 1, np.interp(shares, due, amounts), np.inf)
+    def share_at(self, done: float) -> float:
+        amounts, shares = zip(*self.points, strict=True)
+        return float(np.interp(done, amounts, shares))
+
+    def when(self, shares: np.ndarray, joined_at: int) -> np.ndarray:
+        """What a lane must have put out before it may have used these shares of a cap; infinite for all of it.
+
+        An input that joins the mix late spreads its cap from there on.
+        """
+        (amounts, due), missed = zip(*self.points, strict=True), self.share_at(joined_at)
+        return np.where(shares < 1, np.interp(missed + shares * (1 - missed), due, amounts), np.inf)
 
 
 class Paced(NamedTuple):

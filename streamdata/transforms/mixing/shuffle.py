@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from streamdata.core.chunks import Items, join_tags, pool
+from streamdata.core.chunks import Items, Tags, join_tags, pool
 from streamdata.core.counts import holding_back
 from streamdata.core.cursor import CHUNK_ITEMS, Cursor, Scope, chunk_bytes
 from streamdata.core.edition import FIRST, Edition
 from streamdata.core.keyed import permutation
 from streamdata.core.lane import Lane
+from streamdata.core.ragged import Indices
 from streamdata.core.stage import Anchor, Output, Stage, State, Transform
 from streamdata.support.options import Options
 from streamdata.transforms.registry import transform
@@ -89,15 +90,22 @@ class Shuffle(Transform[Items, Items, WindowState]):
                 window, tags, read = pool(parts), join_tags([part.tags for part in parts]), source.totals()
                 order = permutation(lane.key(self.name, self.ordinal, number), len(tags))
                 size = -(-len(tags) // max(-(-len(tags) // CHUNK_ITEMS), round(tags["size"].sum() / chunk_bytes(lane))))
-                for start in range(0, len(tags), size):
-                    # The due times stay where they were, so that an interleave further on keeps its pace.
-                    slots, chosen = tags[start : start + size], order[start : start + size]
-                    chunk = window.pick(chosen).retag(due=slots["due"], span=slots["span"])
+                dues, spans = self._times(tags, order)
+                for part in (slice(start, start + size) for start in range(0, len(tags), size)):
+                    chunk = window.pick(order[part]).retag(due=dues[part], span=spans[part])
                     scope.count_each(chunk.tags, "given")
                     given = {key.source: amount for key, amount in scope.counts.items() if key.what == "given"}
                     scope.read_ahead = holding_back(read, given)
                     yield chunk
                 del window, parts
+
+    def _times(self, tags: Tags, order: Indices) -> tuple[np.ndarray, np.ndarray]:
+        """A window takes as long as it did before, so that an interleave further on keeps its pace."""
+        dues, spans = tags["due"], tags["span"]
+        if not (self.edition.shuffle_keeps_sizes and len(tags) > 1 and spans.all()):
+            return dues, spans
+        ends = np.cumsum(spans := spans[order])
+        return np.interp(ends - spans, [0, ends[-1] - spans[-1]], [dues.min(), dues.max()]), spans
 
 
 def _read_window(source: Cursor[Items], items: int, nbytes: int) -> list[Items]:

@@ -131,7 +131,7 @@ def _listed(values: Any, count: int) -> list[Any]:
     """Arrays and tensors become plain values."""
     values = _plain(values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
-        raise TypeError(f"it must give a list with a value for each record, and it gave {values!r:.60}")
+        raise TypeError(f"it must give a list with a value for each of {count} record(s), and it gave {values!r:.60}")
     if len(values) != count:
         raise _OtherCountError(len(values), count)
     return list(map(_plain, values))  # type: ignore[call-overload]

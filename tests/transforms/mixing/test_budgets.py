@@ -263,3 +263,48 @@ def test_the_bundled_recipe_keeps_its_caps_over_both_stages(tmp_path):
     scores = {row["id"]: row["attributes"]["score"] for row in map(json.loads, rows)}
     trained = {scores[f"page-{file[-7]}-{line - 1}"] for name, file, line in times if name == "web"}
     assert trained == {1, 2, 3, 4}
+
+
+def letters_by_fifth(stream, letter):
+    tokens = [token for row in batch_rows(stream.loader(8)) for token in row]
+    return [part.count(ord(letter)) / len(part) for part in fifths(tokens)]
+
+
+@pytest.mark.parametrize("longest_first", [False, True])
+def test_a_shuffled_source_that_is_sorted_by_length_is_spread_evenly(source, tmp_path, longest_first):
+    lengths = sorted((1 + n % 50 * 4 for n in range(800)), reverse=longest_first)
+    inputs = {
+        "a": source("a", 30_000),
+        "m": sd.source(write_jsonl(tmp_path / "m.jsonl", [{"text": "m" * n} for n in lengths])),
+    }
+    mix = sd.interleave(inputs, weights={"a": 1, "m": 5}, by="tokens", max_passes={"m": 1}).shuffle()
+    stream = mix.tokenize("bytes", separator=False).pack(256).steps(150, global_batch_size=8, lanes=2)
+    assert letters_by_fifth(stream, "m") == pytest.approx([sum(lengths) / (150 * 8 * 256)] * 5, abs=0.015)
+
+
+def test_a_source_that_joins_late_spreads_its_cap_from_there(source):
+    inputs = {"a": source("a", 3000), "m": source("m", 200)}
+    given, _ = ids(capped(inputs, {"a": 1, "m": {0: 0, 100: 10}}, {"m": 2}, 200, lanes=2))
+    assert not of("m", given[:2000])
+    assert [of("m", part).total() for part in fifths(given[2000:])] == pytest.approx([80] * 5, abs=8)
+
+
+def test_a_last_phase_that_its_caps_cannot_fill_stops_the_run_early(source):
+    inputs = {"a": source("a", 3000), "m": source("m", 2000)}
+    loader = capped(inputs, {"a": {0: 1, 800: 0}, "m": 1}, {"m": 2}, 1000).loader(20)
+    with pytest.raises(sd.DataError, match=r"fits is about (799|800) steps"):  # a cap is never used early
+        list(loader)
+    assert loader.step <= 100
+
+
+def test_a_ramp_whose_weights_grow_manyfold_follows_its_line(source):
+    weights = {"a": 1, "m": {0: 0, 100_000: 100}}
+    mix = sd.interleave({name: source(name, 500) for name in weights}, weights=weights, by="documents", ramp=True)
+    given, _ = ids(mix.steps(400, global_batch_size=20, lanes=1))
+    expected = [step / (1000 + step) for step in range(40, 400, 80)]
+    assert [of("m", part).total() / len(part) for part in fifths(given)] == pytest.approx(expected, abs=0.01)
+
+
+def test_minus_infinity_catches_the_lowest_values(source):
+    stream = source("a", 6, score=lambda n: n - 3).multiply(by="score", factors={-math.inf: 1, 2: 2})
+    assert len(list(stream)) == 7 and json.dumps(stream.loader().state_dict(), allow_nan=False)
