@@ -27,7 +27,7 @@ MIN_HANGUL = 0.1
 # The sizes of single cases that the pages state.
 COUNTED_EPOCHS = 10
 LONGER = 10  # times the headline run
-THINNED_BY = 8  # for SentencePiece, which is slow without its accelerator
+THINNED_BY, SENTENCEPIECE_TOKENS = 3, 12_000_000  # for SentencePiece, which is slow without its accelerator
 CAPPED_SOURCES, JOB_LANES = 200, 64
 SITE_FILES, SITE_RECORDS, STEP_RECORDS = 256, 500, 256
 

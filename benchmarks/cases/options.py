@@ -12,7 +12,7 @@ from benchmarks.cases import workloads
 from benchmarks.cases.pipeline import batches, documents, filtered
 from benchmarks.inputs import derived, tokenizer_files
 from benchmarks.measuring.timing import ours
-from benchmarks.settings import BATCH_SIZE, LENGTH, OPTION_TOKENS, THINNED_BY, Contenders
+from benchmarks.settings import OPTION_TOKENS, SENTENCEPIECE_TOKENS, THINNED_BY, Contenders
 
 SMALL_SHARE, SMALL_CAP = 0.5, 1  # without the cap, the small input would make over one and a half passes
 
@@ -54,12 +54,13 @@ def budgets(bench: Bench) -> Contenders:
 
 
 def sentencepiece(bench: Bench) -> Contenders:
-    """One pass in one lane, over text that is all new to the accelerator's word cache."""
+    """Less than one pass, so that the text is all new to the accelerator's word cache."""
     model = bench.made("sentencepiece", tokenizer_files.train_sentencepiece, bench.corpus) / "bpe.model"
     every = round(THINNED_BY / bench.scale)
     folder = warmed(bench.made(f"one-in-{every}", derived.thinned, bench.corpus, every)) / "jsonl"
 
     def build(accelerate: bool) -> sd.Loader:
-        return sd.source(folder / "*/*.jsonl").tokenize(model, accelerate=accelerate).pack(LENGTH).loader(BATCH_SIZE)
+        stream = sd.source(folder / "*/*.jsonl").tokenize(model, accelerate=accelerate)
+        return batches(stream, bench.steps(SENTENCEPIECE_TOKENS))
 
     return {"accelerated": ours(lambda: build(True)), "plain": ours(lambda: build(False))}

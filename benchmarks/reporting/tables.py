@@ -88,7 +88,7 @@ def _options(results: Results) -> str:
         row("`keep` of one column", "columns", "keep"),
         row("`attach` of scores, and a filter on them", "columns", "attach"),
         row("`max_passes` and `ramp` in a weighted mix", "budgets", "capped"),
-        row("The accelerator of a BPE SentencePiece `.model`, in one lane", "sentencepiece", "accelerated"),
+        row("The accelerator of a BPE SentencePiece `.model`, on new text", "sentencepiece", "accelerated"),
     ]
     return _table(["Option", "With", "Without", "Ratio"], rows)
 

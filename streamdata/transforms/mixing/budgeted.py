@@ -241,7 +241,7 @@ class _Picker:
         return BudgetState(self._mix.turns(), self._phase, self._elapsed, self._drawn)
 
     def next(self) -> Items | None:
-        """The items up to where a stream has no more in hand, or the weights change, or it is time to look ahead."""
+        """The items up to where a stream has no more in hand, or the streams change, or it is time to look ahead."""
         if (phase := bisect_right(self._changes_at, self._elapsed) - 1) != self._phase:
             self._phase = phase
             self._mix.reweigh(self._phases[phase][1])
@@ -249,25 +249,36 @@ class _Picker:
         for stream in self._streams:
             if stream.place == len(stream.releases):
                 stream.refill(self._stage.pace, self._joined_at[stream], len(self._streams))
-        release: float | None = self._mix.line_up()
-        if release == math.inf:
+        if (release := self._mix.line_up()) == math.inf:
             return None if self._elapsed >= self._stage.pace.end else self._stop()
         if self._elapsed >= self._look_at:
             self._look_at = next_look(self._elapsed, self._stage.pace.end)
             if self._falls_short():
                 self._stop()
-        until = min([self._look_at, *self._changes_at[phase + 1 : phase + 2]])
-        picked: list[int] = []
-        pick, unit, elapsed = self._mix.pick, self._stage.clock.unit, self._elapsed
-        while release is not None and release < math.inf and elapsed < until:
-            stream, release = pick(elapsed)
-            elapsed += stream.amounts[unit][stream.place - 1]
-            picked.append(stream.number)
+        picked = self._picked(release)
         numbers, order = np.unique(picked, return_inverse=True)
         cursors = {stream.number: stream.cursor for stream in self._streams if stream.cursor}
         chunk = take_in_order([cursors[number] for number in numbers.tolist()], order)
-        self._elapsed, self._drawn = elapsed, self._drawn.with_more(chunk, numbers[order])
+        self._drawn = self._drawn.with_more(chunk, numbers[order])
         return chunk
+
+    def _picked(self, release: float | None) -> list[int]:
+        """Each item's stream. It goes on over a ramp's stairs, which would otherwise make many small chunks."""
+        picked: list[int] = []
+        pick, unit, elapsed = self._mix.pick, self._stage.clock.unit, self._elapsed
+        while True:
+            until = min([self._look_at, *self._changes_at[self._phase + 1 : self._phase + 2]])
+            while release is not None and release < math.inf and elapsed < until:
+                stream, release = pick(elapsed)
+                elapsed += stream.amounts[unit][stream.place - 1]
+                picked.append(stream.number)
+            self._elapsed, phase = elapsed, bisect_right(self._changes_at, elapsed) - 1
+            same_streams = list(map(bool, self._phases[phase][1])) == list(map(bool, self._mix.weights))
+            if release is None or elapsed >= self._look_at or phase == self._phase or not same_streams:
+                return picked
+            self._phase = phase
+            self._mix.reweigh(self._phases[phase][1])
+            release = self._mix.line_up()
 
     def _falls_short(self) -> bool:
         pace, casts = self._stage.pace, (streams for at, streams in self._casts.items() if at < self._stage.pace.end)
