@@ -57,11 +57,22 @@ def _past_in(facts: dict[str, Any], run: Run) -> dict[str, Any]:
         stays = digest == present.digest
     else:
         stays = digest is None or (present is not None and not present.old_format and not format2.applies_to(facts))
+        stays = stays and not (digest and _settled_by_other_python(facts, run))
     if stays:
         return {}
     continued = digest and Continuation(listings_and_inherited(facts)[1], digest, adopted=True)
     length = run.length.model_copy(update={"step_offset": facts["fingerprint"].get("step_offset", 0)})
     return {"continued": continued, "unread": None, "length": length}
+
+
+def _settled_by_other_python(facts: dict[str, Any], run: Run) -> bool:
+    """Each minor version has its own digest of a `flat_map`'s code, so this one would work out another account."""
+    if not any(source.route.lineage for source in run.program.sources):
+        return False
+    accounts = listings_and_inherited(facts)[1].accounts
+    lineages = {source.label: source.route.lineage for source in run.program.sources}
+    differs = any(account.lineage != lineages.get(label, account.lineage) for label, account in accounts.items())
+    return differs and facts["fingerprint"]["continue_from"] == run.fingerprint.get("continue_from")
 
 
 def announce(run: Run) -> None:

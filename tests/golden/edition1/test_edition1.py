@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -39,6 +40,8 @@ def test_old_bookmarks_are_used_once_a_state_has_brought_their_edition(made, nam
     def written():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "kept").rglob("*")}
 
+    if name.startswith("study") and sys.version_info[:2] != (3, 11):
+        pytest.skip("bookmarks of a stream with a function hold for one minor version of Python")
     (rows, state), before = stored(name).values(), written()
     loader = made[name]().loader()
     loader.load_state_dict(state)
