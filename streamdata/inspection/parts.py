@@ -9,7 +9,6 @@ from streamdata.runtime.run import Run
 from streamdata.sources.source import Source
 from streamdata.transforms.mixing.interleave import Interleave
 from streamdata.transforms.mixing.shuffle import Shuffle
-from streamdata.transforms.mixing.take import Take
 from streamdata.transforms.mixing.weighted import Weighted
 
 
@@ -22,7 +21,7 @@ class Part(NamedTuple):
 
 def is_indivisible(stage: Stage, run: Run) -> bool:
     """What a selection holds of one source, or a weighted mix that ends, depends on the other sources."""
-    return isinstance(stage, Source | Take) or (isinstance(stage, Weighted) and not isinstance(run.length, Steps))
+    return not stage.inputs or stage.selects or (isinstance(stage, Weighted) and not isinstance(run.length, Steps))
 
 
 def count_sources(tree: Stage) -> int:

@@ -22,7 +22,7 @@ from streamdata.runtime.program.length import Steps
 from streamdata.runtime.program.rewrite import holds_caps
 from streamdata.runtime.run import Run
 from streamdata.transforms.mixing.interleave import InterleaveOptions
-from streamdata.transforms.mixing.shortfall import LEAST_SHORTFALL
+from streamdata.transforms.mixing.shortfall import LEAST_SHORTFALL, divided
 from streamdata.transforms.mixing.weighted import weighted_mix
 
 _SLICES, _SLICES_IN_A_SEARCH, _HALVINGS = 200, 24, 16
@@ -161,13 +161,8 @@ class _WeightedMix(_Mix):
         return float(self._rooms.sum())
 
     def give(self, rows: float) -> None:
-        amounts, free = self._rooms.copy(), self._weights > 0
-        while free.any():
-            amounts[free] = (rows - amounts[~free].sum()) * self._weights[free] / self._weights[free].sum()
-            if not (over := free & (amounts > self._rooms * (1 + _ROUNDING))).any():
-                break
-            amounts[over], free = self._rooms[over], free & ~over
-            self.held_back |= over
+        amounts, held_back = divided(rows, self._weights, self._rooms, _ROUNDING)
+        self.held_back |= held_back
         if rows >= self._rooms.sum() * (1 - _ROUNDING):
             self.held_back |= self._weights > 0
         self._hand_down(amounts)

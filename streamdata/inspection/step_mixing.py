@@ -18,7 +18,6 @@ from streamdata.sources.formats.lines import UNIT_BYTES
 from streamdata.sources.formats.names import COMPRESSED
 from streamdata.sources.source import Source
 from streamdata.transforms.mixing.shuffle import Shuffle
-from streamdata.transforms.mixing.take import Take
 
 _FILES_OPENED = 4  # of a source, to tell how large its units are
 _MOST_READERS = 512  # sources times lanes: each lane must fill every source's shuffle
@@ -99,7 +98,7 @@ def _as_read(stage: Stage, lane: Lane, window: tuple[int, int]) -> Iterator[tupl
     """Each source with its lane and its shuffle's window, but for those of which a selection is made."""
     if isinstance(stage, Source):
         yield stage, lane, window
-    elif not isinstance(stage, Take):
+    elif not stage.selects:
         window = max(window, stage.window(lane)) if isinstance(stage, Shuffle) else window
         for name, inner in stage.inputs.items():
             yield from _as_read(inner, stage.lane_for(name, lane, None), window)

@@ -17,9 +17,6 @@ from streamdata.support.user_code import name_of
 WARNING_SHARE = 0.1
 WARNING_SECONDS = 60.0
 
-# Their own time is spent waiting for the lane that reads the selection for all.
-_SELECTIONS = {"take", "sample"}
-
 
 class _Times(NamedTuple):
     """Seconds since the first batch of each loop."""
@@ -94,7 +91,7 @@ def _slowest(run: Run, seconds: np.ndarray) -> str:
     """Names the stage that takes the most time, all its copies in a mix together, and what would make it faster."""
     copies: dict[str, Counter[Stage]] = {}
     for stage, spent in zip(run.program.root.walk(), seconds.tolist(), strict=True):
-        if stage.name not in _SELECTIONS:
+        if not stage.selects:  # whose own time is spent waiting for the lane that reads the selection for all
             copies.setdefault(_title(stage), Counter())[stage] = spent
     title = max(copies, key=lambda name: copies[name].total())
     stage = copies[title].most_common(1)[0][0]

@@ -1,6 +1,7 @@
 """Foresees the rows of later epochs from the count of one. They hold the same shares, each in another lane."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from streamdata.core.counts import FrozenCounts
@@ -30,14 +31,16 @@ def first_like_the_rest(run: Setup) -> int | None:
 
 def foreseen(run: Setup, model: list[Counted], epochs: range) -> list[list[Counted]] | None:
     """The epochs that follow the one that was counted as `model`. None if they must be counted too."""
-    sources, lanes = range(len(run.program.sources)), range(run.lanes)
-    shares = [list(_shares(run.program.root, run.lane(lane, epochs[0] - 1))) for lane in lanes]
-    reader_of = {(source, shares[lane][source]): model[lane] for lane in lanes for source in sources}
+    lanes = range(run.lanes)
+    by_share = {
+        (source, share): (_of_source(model[lane].read, source), _of_source(model[lane].delivered, source))
+        for lane in lanes
+        for source, share in enumerate(_shares(run.program.root, run.lane(lane, epochs[0] - 1)))
+    }
 
     def lane_in(epoch: int, lane: int) -> Counted:
-        parts = [reader_of[key] for key in enumerate(_shares(run.program.root, run.lane(lane, epoch)))]
-        read = tuple(entry for source in sources for entry in parts[source].read if entry[0].source == source)
-        given = tuple(entry for source in sources for entry in parts[source].delivered if entry[0].source == source)
+        parts = [by_share[key] for key in enumerate(_shares(run.program.root, run.lane(lane, epoch)))]
+        read, given = (tuple(chain.from_iterable(counts)) for counts in zip(*parts, strict=True))
         return Counted(_rows_of(run, given), read, given)
 
     later = []
@@ -48,6 +51,10 @@ def foreseen(run: Setup, model: list[Counted], epochs: range) -> list[list[Count
             return None
         later.append(counted)
     return later
+
+
+def _of_source(counts: FrozenCounts, source: int) -> FrozenCounts:
+    return tuple((key, amount) for key, amount in counts if key.source == source)
 
 
 def _shares(stage: Stage, lane: Lane) -> Iterator[int]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from heapq import heappop, heappush
 from itertools import groupby
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from streamdata.support.errors import DataError
 from streamdata.transforms.mixing.interleave import Interleave
 from streamdata.transforms.mixing.pace import Pace, budget_in_words
 from streamdata.transforms.mixing.shortfall import Drawn, Outlook, next_look
-from streamdata.transforms.mixing.weighted import Clock, Weighted, sizes_in
+from streamdata.transforms.mixing.weighted import Clock, Weighted
 
 
 class Branch(NamedTuple):
@@ -114,7 +114,7 @@ class _Stream:
             self.amounts, self.shares = {"tokens": [1], "documents": [1]}, np.ones(1)
         else:
             self.amounts = {"documents": [1] * len(chunk)}
-            self.amounts["tokens"] = sizes_in(chunk, "tokens").tolist() if hasattr(chunk, "lengths") else []
+            self.amounts["tokens"] = chunk.lengths.tolist() if hasattr(chunk, "lengths") else []
             shares = (_share_of_cap(chunk.tags["due"], made, self.cap) for made in self._passes_made)
             self.shares = np.max([np.zeros(len(chunk)), *shares], axis=0)
         self.sizes, self.releases = self.amounts[self._unit], pace.when(self.shares, joined_at).tolist()
@@ -204,10 +204,9 @@ class _Picker:
         self._phases, self._changes_at = stage.tree.mix.options.phases(), stage.clock.changes_at
         self._phase, self._elapsed, nothing = state.phase, state.elapsed, (0,) * len(stage.streams)
         self._drawn, self._look_at = state.drawn or Drawn(nothing, nothing), next_look(state.elapsed, stage.pace.end)
-        self._all_streams: list[_Stream] = []
         self._mix = self._built(stage.tree, state.turns, state.phase)
         self._casts = self._casts_over_time()
-        self._joined_at = {stream: at for at, streams in reversed(self._casts.items()) for stream in streams}
+        self._joined_at = {stream.number: at for at, streams in reversed(self._casts.items()) for stream in streams}
         self._open_streams()
 
     def _casts_over_time(self) -> dict[int, list[_Stream]]:
@@ -225,7 +224,6 @@ class _Picker:
             else:
                 lane = stage.lane_for(stage.names[inner], self._scope.lane)
                 inputs.append(_Stream(inner, stage.streams[inner], lane, stage.caps[inner], options.by))
-                self._all_streams.append(cast(_Stream, inputs[-1]))
         return _Mix(inputs, options.by, options.phases()[phase][1], turns)
 
     def _open_streams(self) -> None:
@@ -248,7 +246,7 @@ class _Picker:
             self._open_streams()
         for stream in self._streams:
             if stream.place == len(stream.releases):
-                stream.refill(self._stage.pace, self._joined_at[stream], len(self._streams))
+                stream.refill(self._stage.pace, self._joined_at[stream.number], len(self._streams))
         if (release := self._mix.line_up()) == math.inf:
             return None if self._elapsed >= self._stage.pace.end else self._stop()
         if self._elapsed >= self._look_at:
@@ -299,7 +297,7 @@ class _Picker:
                 begun = stream.phase * stream.amounts[unit][stream.place] * (used < 1)  # its next item is due so far in
                 capacities[stream.number] = (given[stream.number] + begun) / used
         in_phase = cache(lambda phase: self._mix.shares(sizes, unit, self._phases[phase][1]))
-        joined_at = np.array([self._joined_at.get(stream, 0) for stream in self._all_streams])
+        joined_at = np.array([self._joined_at.get(number, 0) for number in range(len(documents))])
         changes_at = self._changes_at
         return Outlook(capacities, joined_at, list(self._casts), lambda at: in_phase(bisect_right(changes_at, at) - 1))
 
@@ -310,7 +308,7 @@ class _Picker:
             budget_in_words(amount, stage.timeline, in_tokens=stage.clock.unit == "tokens")
             for amount in (stage.pace.end, fitting)
         )
-        names = ", ".join(stage.names[stream.number] for stream in self._all_streams if stream.cap < math.inf)
+        names = ", ".join(name for name, cap in zip(stage.names, stage.caps, strict=True) if cap < math.inf)
         raise DataError(
             f"interleave: within their max_passes, the inputs ({names:.200}) cannot fill the run of {whole}. The "
             f"largest budget that fits is about {most}. Shorten the run, raise max_passes, or add data. The figure "

@@ -62,7 +62,8 @@ class Outlook(NamedTuple):
         for start, stop in pairwise(sorted(edges)):
             shares, rooms = self.shares_at((start + stop) / 2), capacities.copy()
             rooms[capped] *= np.clip((pace.share_at(stop) - missed) / np.maximum(1 - missed, 1e-9), 0, 1)[capped]
-            used += (given := _divided(stop - start, shares, np.maximum(0, rooms - used)))
+            given, _ = divided(stop - start, shares, np.maximum(0, rooms - used))
+            used += given
             if (lacking := stop - start - given.sum()) > 1e-6 * (stop - start):  # so all go ahead of their caps
                 left = np.where(shares > 0, capacities - used, 0)
                 if left.sum() < lacking:
@@ -79,12 +80,12 @@ class Outlook(NamedTuple):
         return fitting
 
 
-def _divided(amount: float, shares: np.ndarray, rooms: np.ndarray) -> np.ndarray:
-    """By the shares, with what an input has no room for going to the others."""
+def divided(amount: float, shares: np.ndarray, rooms: np.ndarray, slack: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """By the shares, with what an input has no room for going to the others; and which inputs that holds back."""
     given, free = np.zeros(len(shares)), shares > 0
     while free.any():
         given[free] = (amount - given[~free].sum()) * shares[free] / shares[free].sum()
-        if not (over := free & (given > rooms)).any():
+        if not (over := free & (given > rooms * (1 + slack))).any():
             break
         given[over], free = rooms[over], free & ~over
-    return given
+    return given, (shares > 0) & ~free

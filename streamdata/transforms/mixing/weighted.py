@@ -42,7 +42,7 @@ class _Ahead(NamedTuple):
     dues: np.ndarray
 
 
-def sizes_in(chunk: Any, unit: Unit) -> Indices:
+def _sizes(chunk: Any, unit: Unit) -> Indices:
     return np.asarray(chunk.lengths) if unit == "tokens" else np.ones(len(chunk), dtype=np.int64)
 
 
@@ -134,7 +134,7 @@ class _Mixer:
         dues = in_order([one.dues for one in ahead])
         count = len(dues) if self._stage.endless else int(np.searchsorted(dues, self._end(weights)))
         if clock := self._stage.clock:
-            times = self._elapsed + offsets_of(in_order([sizes_in(one.chunk, clock.unit) for one in ahead]))
+            times = self._elapsed + offsets_of(in_order([_sizes(one.chunk, clock.unit) for one in ahead]))
             if self._phase + 1 < len(self._phases):
                 count = min(count, int(np.searchsorted(times, self._changes_at[self._phase + 1])))
             self._elapsed = int(times[count])
@@ -173,7 +173,7 @@ class _Mixer:
             if not self._given[index] and self._lane.count == 1 and self._lane.level >= self._lane.levels_left_over:
                 raise DataError(f"Input '{self._stage.names[index]}' of the mix is empty. Check its files and filters.")
             return None
-        sizes = sizes_in(chunk, self._stage.options.by)
+        sizes = _sizes(chunk, self._stage.options.by)
         before = self._given[index] + offsets_of(sizes)[:-1]
         if self._stage.repeats and self._used_up[index] is None and (again := chunk.tags["due"] >= 1).any():
             self._used_up[index] = int(before[again.argmax()]) / weight
