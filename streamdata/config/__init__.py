@@ -14,6 +14,8 @@ def from_config(path: str | os.PathLike[str], overrides: Iterable[str] | Mapping
     """The stream that a YAML file describes. `overrides` are `"a.b=value"` strings, or a mapping of such keys.
 
     A config can name Python functions, so load only those that you trust.
+
+        stream = sd.from_config("configs/demo.yaml", ["training.num_steps=5"])
     """
     from streamdata.stream import Stream
 

@@ -28,6 +28,8 @@ def decontaminate(source: Stage, file: Any, **options: Unpack[_Keywords]) -> Sta
 
     Case, punctuation and white space do not count. A shorter item must match whole, down to `min_words=5`.
     `file` is anything that `source` reads, with its options, or a list of benchmarks.
+
+        sd.source("corpus/").decontaminate("benchmark.jsonl", columns=["question"])
     """
     checked = DecontaminateOptions.checked("decontaminate", {"file": file, **options})
     rules = {"n": checked.n, "min_words": min(checked.n, checked.min_words)}

@@ -37,6 +37,11 @@ for lanes in (1, 2, 3, 4, 8):
     seen[f"stats {lanes}"] = loader.stats()["source"]["tokens"]
     seen[f"job stats {lanes}"] = loader.gather_stats()
 
+halves = {name: sd.source(folder / "web" / f"part-00{n}.jsonl") for n, name in enumerate("ab")}
+mix = sd.interleave(halves, weights={"a": 1, "b": {0: 1, 20: 5}}, by="tokens", max_passes={"b": 0.5}, ramp=True)
+capped = mix.shuffle().tokenize("bytes").pack(32).steps(num_tokens=10_000, global_batch_size=8, lanes=2)
+seen["capped"], seen["capped on one rank"] = rows(capped.loader(2, relay=True)), rows(capped.shard(0, 1).loader(8))
+
 seen["chain"], state = [], None
 for lanes, relay in [(8, False), (2, True), (4, False), (3, True)]:
     stream = packed().steps(99, global_batch_size=8, lanes=lanes)

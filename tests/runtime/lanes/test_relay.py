@@ -45,6 +45,11 @@ def test_every_rank_gets_its_own_rows_and_stats(job):
     assert [seen["runs a lane"] for seen in ranks] == [True, False, False, True]
 
 
+def test_caps_and_ramps_give_the_same_rows_as_without_relay(job):
+    for rank, seen in enumerate(job[1]):
+        assert len(seen["capped"]) == 40 * 2 and seen["capped"] == seen["capped on one rank"][rank::4]
+
+
 def test_every_rank_gets_the_counts_of_the_whole_job_and_its_chain(job):
     folder, ranks = job
     texts = [record["text"] for record in sd.source(folder / "web")]
